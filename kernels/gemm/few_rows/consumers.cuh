@@ -1,0 +1,107 @@
+// A warp that multiplies one strip by every WAYS-th chunk, and then helps to add the partial sums.
+#pragma once
+#include "common/cluster.cuh"
+#include "gemm/few_rows/layout.cuh"
+#include "gemm/output.cuh"
+
+template <class L> struct Consumer {
+  using Half = typename L::Half;
+  using Weights = typename L::Weights;
+  static constexpr int TOKEN_TILES = ceil_div(L::TOKENS, MMA_COLUMNS);
+  using Sums = float[STRIP_TILES][TOKEN_TILES][4];
+
+  const typename L::Work& work;
+  typename L::Memory& memory;
+  int strip, way;
+
+  // Where this lane reads in the first stage.
+  struct Addresses {
+    typename Weights::Lane weights;
+    u32 x[2];  // for steps 0 and 1, and for 2 and 3
+    Ring& ring;
+  };
+
+  DEVICE Addresses addresses() const {
+    const typename L::Stage& stage = memory.stages[0];
+    const auto x = [&](int half) {
+      return opaque(shared_address(stage.x[way]) + swizzled_offset(lane_id() % 8 % L::TOKENS, 4 * half + lane_id() / 8));
+    };
+    return {typename Weights::Lane(shared_address(stage.weights[way][strip])), {x(0), x(1)},
+            in_shared<Ring>(uniform(shared_address(&memory.ring)))};
+  }
+
+  DEVICE static void multiply_chunk(Sums& sums, const Addresses& from, u32 offset) {
+    Weights weights[STRIP_TILES];
+#pragma unroll
+    for (int tile = 0; tile < STRIP_TILES; tile++) weights[tile].load(from.weights, offset + tile * Weights::BYTES);
+    u32 b[TOKEN_TILES][4];  // for two steps
+#pragma unroll
+    for (int step = 0; step < CHUNK_STEPS; step++) {
+      const int pair = step % 2 * 2;
+#pragma unroll
+      for (int t = 0; t < TOKEN_TILES; t++)
+        if (pair == 0) load_matrices(b[t], from.x[step / 2] + offset + t * MMA_COLUMNS * CHUNK_BYTES);
+#pragma unroll
+      for (int tile = 0; tile < STRIP_TILES; tile++) {
+        u32 a[4];
+        weights[tile].operand(step, a);
+#pragma unroll
+        for (int t = 0; t < TOKEN_TILES; t++) mma<Half>(sums[tile][t], a, b[t][pair], b[t][pair + 1]);
+      }
+    }
+  }
+
+  // Sums of rows and tokens that do not exist are made too, and dropped.
+  DEVICE void multiply(Sums& sums, const Addresses& from) const {
+    RingPosition at;
+#pragma unroll 1
+    for (int left = work.end_stage - work.first_stage; left; left--, at.advance(L::STAGES)) {
+      from.ring.wait_until_filled(at);
+      multiply_chunk(sums, from, at.slot * sizeof(typename L::Stage));
+      __syncwarp();
+      if (is_elected()) from.ring.drained[at.slot].arrive();
+    }
+  }
+
+  // Tokens are dealt in turn to the blocks of the cluster, and there to the ways, to be finished.
+  DEVICE static int own_tokens(const typename L::Work& work) {
+    return u32(work.tokens - work.split + L::SPLITS - 1) / L::SPLITS;
+  }
+
+  DEVICE void send(const Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < (L::TOKENS == 1 ? 1 : 2 * TOKEN_TILES); i++) {
+      const int t = i / 2, odd = i % 2;
+      const u32 token = t * MMA_COLUMNS + lane_id() % 4 * 2 + odd;
+      if (token >= work.tokens) continue;
+      const float4 rows = {sums[0][t][odd], sums[0][t][odd + 2], sums[1][t][odd], sums[1][t][odd + 2]};
+      float* row_sums = memory.inbox[work.split * L::WAYS + way][strip][token / L::SPLITS];
+      float4* slot = reinterpret_cast<float4*>(row_sums) + lane_id() / 4;
+      if constexpr (L::SPLITS == 1) *slot = rows;
+#if HOPPER
+      else send_to_block(token % L::SPLITS, slot, rows, memory.sums_landed);
+#endif
+    }
+  }
+
+  // A lane finishes one row. `y` points at that row's output for the block's first token.
+  DEVICE void finish(Half* y, int y_pitch, RowTerms terms) const {
+    constexpr int TURNS = ceil_div(L::OWN_TOKENS, L::WAYS);
+    const int place = lane_id() % 8 * 4 + lane_id() / 8;
+    float totals[TURNS];
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+      const int own = turn * L::WAYS + way;
+      totals[turn] = -0.f;
+#pragma unroll
+      for (int part = 0; part < L::SPLITS * L::WAYS; part++)
+        if (own < own_tokens(work)) totals[turn] += memory.inbox[part][strip][own][place];
+    }
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+      const int own = turn * L::WAYS + way;
+      const i64 token = own * L::SPLITS + work.split;
+      if (own < own_tokens(work)) y[token * y_pitch] = round_to<Half>(terms.apply(totals[turn]));
+    }
+  }
+};

@@ -1,0 +1,71 @@
+// y = x * w^T for few tokens, on mma.sync. The time goes into reading w, so everything here
+// serves to keep that stream running, from one kernel into the next.
+//
+// A block takes a few strips of w, a few tokens, and one of SPLITS ranges of K. One warp copies
+// weights into a ring of shared memory, and another copies x. Each other warp multiplies one strip
+// by every WAYS-th chunk. The partial sums are added in the order (split, way); the splits of a
+// strip are one cluster, and exchange them through shared memory.
+#include "gemm/few_rows/consumers.cuh"
+#include "gemm/few_rows/producers.cuh"
+
+template <int TOKENS>
+using Planned = Layout<ELEMENT, WEIGHTS, TOKENS, PLAN_STRIPS, PLAN_WAYS, PLAN_SPLITS, SHARED_BYTES>;
+
+template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMENT>& output) {
+  extern __shared__ __align__(1024) u8 shared_bytes[];
+  auto& memory = *reinterpret_cast<typename L::Memory*>(shared_bytes);
+  const typename L::Work work(from);
+  const u32 warp = warp_id(), consumers = work.strips * L::WAYS;
+
+#if HOPPER
+  if (warp == L::CONSUMERS && is_elected()) prefetch(from.weight_map);
+#endif
+  memory.ring.init(L::STAGES, L::THREADS, Producer<L>::ARRIVALS, consumers);
+#if HOPPER
+  if (L::SPLITS > 1 && warp == L::CONSUMERS + 1 && is_elected()) {
+    const int strips_of_sums = Consumer<L>::own_tokens(work) * consumers * L::SPLITS;
+    memory.sums_landed.init(1);
+    memory.sums_landed.arrive_expecting(strips_of_sums * STRIP_ROWS * sizeof(float));
+  }
+  publish_barriers();
+  if (L::SPLITS > 1) arrive_in_cluster();
+#endif
+  __syncthreads();
+
+  const Producer<L> producer = {from, work, memory};
+  if (warp == L::CONSUMERS) producer.copy_weights();
+  if (warp == L::CONSUMERS + 1) producer.copy_x();
+#if HOPPER
+  if (L::SPLITS > 1) wait_for_cluster();
+#endif
+  if (warp >= consumers) return;
+
+  const Consumer<L> consumer = {work, memory, int(warp / L::WAYS), int(warp % L::WAYS)};
+  const auto addresses = consumer.addresses();
+  const int row = (work.first_strip + consumer.strip) * STRIP_ROWS + lane_id();
+  wait_for_earlier_kernels();
+  const auto loaded = output.load(min(row, from.rows - 1));
+  typename Consumer<L>::Sums sums = {};
+  consumer.multiply(sums, addresses);
+  consumer.send(sums);
+  const RowTerms terms = output.terms(loaded, L::Weights::SHRINK);
+  if (L::SPLITS == 1) sync_threads(1, consumers * WARP);
+  else memory.sums_landed.wait(0);
+  if (row < from.rows) consumer.finish(output.y + i64(work.first_token) * from.rows + row, from.rows, terms);
+}
+
+#define ENTRY(tokens)                                                                        \
+  extern "C" __global__ void __launch_bounds__(Planned<tokens>::THREADS, 1 + HOPPER)         \
+      few_rows_##tokens(const __grid_constant__ Sources from, const Output<ELEMENT> output) { \
+    few_rows<Planned<tokens>>(from, output);                                                 \
+  }
+
+// Token counts that share a plan share a compile.
+#if PLAN_IS_WIDE
+ENTRY(24)
+ENTRY(32)
+#else
+ENTRY(1)
+ENTRY(8)
+ENTRY(16)
+#endif

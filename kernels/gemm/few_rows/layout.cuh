@@ -1,0 +1,64 @@
+// A block's shared memory and its part of the product, in the few-rows GEMM.
+#pragma once
+#include "gemm/weights.cuh"
+
+struct Sources {
+  TensorMap x_map, weight_map;  // on Hopper
+  const u8 *x, *weights;        // elsewhere
+  int tokens, rows, columns;
+
+  // When to copy, in stages. metrale/gemm/few_rows.py gives the reasons.
+  int head;        // fetched before earlier kernels have ended
+  int look_ahead;  // drawn into L2 once the ring is full
+  int lead;        // left to copy when the next kernel may start
+  int stage_ns;    // the least time for a stage, on average
+  int gate;
+};
+
+template <class Activation, class Stored, int MOST_TOKENS, int BLOCK_STRIPS, int BLOCK_WAYS, int BLOCKS, int ROOM>
+struct Layout {
+  using Half = Activation;
+  using Weights = WeightTile<Stored, Half>;
+  static constexpr int TOKENS = MOST_TOKENS, STRIPS = BLOCK_STRIPS, WAYS = BLOCK_WAYS, SPLITS = BLOCKS;
+  static constexpr int CONSUMERS = STRIPS * WAYS, THREADS = (CONSUMERS + 2) * WARP;
+
+  // A stage is one chunk for each way. Swizzled rows start at a multiple of 1024 bytes;
+  // one token needs no swizzle.
+  static constexpr int ALIGNMENT = TOKENS == 1 && Weights::IS_TILED ? 128 : 1024;
+  struct alignas(ALIGNMENT) Stage {
+    u8 weights[WAYS][STRIPS][STRIP_TILES][Weights::BYTES];
+    alignas(ALIGNMENT) u8 x[WAYS][TOKENS][CHUNK_BYTES];
+  };
+
+  // Partial sums of the tokens that this block finishes, with row g + 8i of a strip at place 4g + i.
+  static constexpr int OWN_TOKENS = ceil_div(TOKENS, SPLITS);
+  using Inbox = float[SPLITS * WAYS][STRIPS][OWN_TOKENS][STRIP_ROWS];
+
+  static constexpr int STAGES_THAT_FIT = (ROOM - sizeof(Inbox) - 1024) / sizeof(Stage);
+  static constexpr int STAGES = STAGES_THAT_FIT < CAP ? STAGES_THAT_FIT : CAP;
+  static_assert(STAGES >= 1, "the plan's stage does not fit in shared memory");
+
+  struct Memory {
+    Stage stages[STAGES];
+    Inbox inbox;
+    Ring ring;
+    Barrier sums_landed;
+  };
+  static_assert(sizeof(Memory) <= ROOM, "the barriers have outgrown their 1024 bytes");
+
+  // Splits are whole stages. What a stage holds past the end of K is zeros.
+  struct Work {
+    int split, first_strip, strips, first_token, tokens, first_stage, end_stage;
+
+    DEVICE explicit Work(const Sources& from) {
+      const u32 all_stages = ceil_div(u32(from.columns), WAYS * CHUNK);
+      split = blockIdx.x % SPLITS;
+      first_strip = blockIdx.x / SPLITS * STRIPS;
+      strips = min(STRIPS, int(ceil_div(u32(from.rows), STRIP_ROWS)) - first_strip);
+      first_token = blockIdx.y * TOKENS;
+      tokens = min(TOKENS, from.tokens - first_token);
+      first_stage = all_stages * split / SPLITS;
+      end_stage = all_stages * (split + 1) / SPLITS;
+    }
+  };
+};

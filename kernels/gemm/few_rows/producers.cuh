@@ -1,0 +1,124 @@
+// The two warps that fill the ring. On Hopper they drive the copy engine; elsewhere their lanes
+// copy 16 bytes at a time. Both ways leave the same bytes in a stage.
+#pragma once
+#include "gemm/few_rows/layout.cuh"
+
+template <class L> struct Producer {
+  using Stage = typename L::Stage;
+  static constexpr bool IS_TILED = L::Weights::IS_TILED;
+  static constexpr int ARRIVALS = HOPPER ? 2 : 2 * WARP;
+
+  const Sources& from;
+  const typename L::Work& work;
+  typename L::Memory& memory;
+
+  // Calls fill(stage, its barrier, its number along K) for each stage, once its slot is free.
+  template <class Fill> DEVICE void for_each_stage(Fill fill) const {
+    RingPosition at;
+#pragma unroll 1
+    for (int number = work.first_stage; number < work.end_stage; number++, at.advance(L::STAGES)) {
+      memory.ring.wait_until_free(at);
+      fill(memory.stages[at.slot], memory.ring.filled[at.slot], number);
+    }
+  }
+
+#if HOPPER
+  // Calls use(corner, way) for each box of a stage. Where rows are whole chunks, the map has a
+  // plane for each chunk and one box is enough, which matters: these warps are short of time.
+  template <class Use> DEVICE void for_each_box(bool is_tiled, int row, int number, Use use) const {
+    if (is_tiled || from.columns % CHUNK == 0) return use({0, row, number * L::WAYS}, 0);
+#pragma unroll 1
+    for (int way = 0; way < L::WAYS; way++) use({(number * L::WAYS + way) * CHUNK, row, 0}, way);
+  }
+
+  template <class Use> DEVICE void for_each_weight_box(int number, Use use) const {
+    for_each_box(IS_TILED, IS_TILED ? work.first_strip : work.first_strip * STRIP_ROWS, number, use);
+  }
+
+  DEVICE void prefetch_weights(int first, int count) const {
+#pragma unroll 1
+    for (int number = first; number < min(first + count, work.end_stage); number++)
+      if (is_elected()) for_each_weight_box(number, [&](int3 corner, int) { prefetch_box(from.weight_map, corner); });
+  }
+
+  DEVICE void copy_weights() const {
+    // An earlier kernel may be writing plain weights, so until it ends they only move to L2.
+    // Tiles never change under a running kernel (see publish_tiles).
+    if (!IS_TILED) prefetch_weights(work.first_stage, from.head);
+    const int first_late = work.first_stage + (IS_TILED ? min(from.head, L::STAGES - 1) : 0);
+    for_each_stage([&](Stage& stage, Barrier& filled, int number) {
+      if (number == first_late) { if (IS_TILED && from.gate && L::STAGES > 1) memory.ring.wait_until_filled({}); else wait_for_earlier_kernels(); }
+      if (is_elected()) {
+        filled.arrive_expecting(sizeof(stage.weights));
+        for_each_weight_box(number, [&](int3 corner, int way) {
+          copy_box(shared_address(stage.weights[way]), from.weight_map, corner, filled, gridDim.y == 1);
+        });
+      }
+      if (number == work.first_stage + L::STAGES - 1) prefetch_weights(number + 1, from.look_ahead);
+    });
+  }
+
+  // A stage is not filled until its x arrives, so this warp also sets the block's pace.
+  DEVICE void copy_x() const {
+    if (is_elected()) prefetch(from.x_map);
+    wait_for_earlier_kernels();
+    u32 due = from.stage_ns ? nanoseconds() - (L::STAGES + from.look_ahead) * from.stage_ns : 0;
+    for_each_stage([&](Stage& stage, Barrier& filled, int number) {
+      if (from.stage_ns && number % 4 == 0) sleep_until(due += 4 * from.stage_ns);
+      if (is_elected()) {
+        filled.arrive_expecting(sizeof(stage.x));
+        for_each_box(false, work.first_token, number, [&](int3 corner, int way) {
+          copy_box(shared_address(stage.x[way]), from.x_map, corner, filled);
+        });
+      }
+      if (number + 1 + from.lead >= work.end_stage) let_next_kernel_start();
+    });
+  }
+#else
+  // Copies a stage's chunks of some rows, eight lanes to a row; the chunks land `pitch` apart.
+  DEVICE void copy_rows(void* destination, int pitch, const u8* matrix, i64 first_row, int rows, int number) const {
+    const int piece = lane_id() % 8, row_bytes = from.columns * sizeof(typename L::Half);
+    for (int row = lane_id() / 8; row < rows; row += WARP / 8) {
+      const u8* source = matrix + (first_row + row) * row_bytes;
+#pragma unroll
+      for (int way = 0; way < L::WAYS; way++) {
+        const int byte = (number * L::WAYS + way) * CHUNK_BYTES + piece * 16;
+        const u32 place = shared_address(destination) + way * pitch + swizzled_offset(row, piece);
+        copy_16_bytes(place, source, byte, byte < row_bytes);
+      }
+    }
+  }
+
+  DEVICE void copy_tiles(Stage& stage, int number) const {
+    constexpr int BYTES = sizeof(stage.weights[0][0]);
+    const int chunks = ceil_div(from.columns, CHUNK);
+    for (int strip = 0; strip < work.strips; strip++) {
+      const u8* source = from.weights + (i64(work.first_strip + strip) * chunks + number * L::WAYS) * BYTES;
+#pragma unroll
+      for (u32 byte = lane_id() * 16; byte < L::WAYS * BYTES; byte += WARP * 16) {
+        const int way = byte / BYTES;
+        const u32 place = shared_address(stage.weights[way][strip]) + byte % BYTES;
+        copy_16_bytes(place, source, byte, number * L::WAYS + way < chunks);
+      }
+    }
+  }
+
+  DEVICE void copy_weights() const {
+    const int first_row = work.first_strip * STRIP_ROWS, rows = min(L::STRIPS * STRIP_ROWS, from.rows - first_row);
+    for_each_stage([&](Stage& stage, Barrier& filled, int number) {
+      if constexpr (IS_TILED) copy_tiles(stage, number);
+      else copy_rows(stage.weights, sizeof(stage.weights[0]), from.weights, first_row, rows, number);
+      arrive_after_copies(filled);
+    });
+    wait_for_own_copies();
+  }
+
+  DEVICE void copy_x() const {
+    for_each_stage([&](Stage& stage, Barrier& filled, int number) {
+      copy_rows(stage.x, sizeof(stage.x[0]), from.x, work.first_token, work.tokens, number);
+      arrive_after_copies(filled);
+    });
+    wait_for_own_copies();
+  }
+#endif
+};

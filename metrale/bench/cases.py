@@ -1,0 +1,67 @@
+"""The cases by name. A name spells out its operation and sizes, so any size can be asked for."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable
+
+from . import host, kernels
+from .kernels import Result
+
+_LLAMA = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]
+_OTHERS = [(576, 1536), (2880, 2880), (5120, 13824), (128256, 4096)]
+
+NAMES = [
+    "quantize.modelopt/n8192/k28672",
+    "quantize.search/n8192/k28672",
+    *(f"gemv.w4a16/m{m}/n{n}/k{k}" for m in (1, 16) for n, k in _LLAMA + _OTHERS),
+    *(f"gemm.w4a16/m{m}/n{n}/k{k}" for m in (64, 256, 4096) for n, k in _LLAMA),
+    "gemm.w4a4/m1/n4096/k4096",
+    "gemm.w4a4/m4096/n4096/k4096",
+    "gemm.bf16/m1/n4096/k4096",
+    "gemm.bf16/m16/n28672/k4096",
+    "gemm.bf16/m256/n4096/k4096",
+    "gemm.bf16/m4096/n4096/k4096",
+    "eager.w4a16/m1/n4096/k4096",
+    "eager.w4a16/m64/n4096/k4096",
+    "compile.w4a16/m1/n4096/k4096",
+    "compile.w4a16/m4096/n4096/k4096",
+    "twin.w4a16/m1/n4096/k4096",
+    "twin.w4a16/m16/n4096/k4096",
+    "twin.modelopt/n4096/k4096",
+    "twin.search/n4096/k4096",
+]
+
+_PRODUCT = r"\.(w4a16|w4a4|bf16)/m([1-9]\d*)/n([1-9]\d*)/k([1-9]\d*)"
+_MATRIX = r"\.([a-z-]+)/n([1-9]\d*)/k([1-9]\d*)"
+_RUNNERS: dict[str, Callable[..., Result]] = {
+    "gem[mv]" + _PRODUCT: kernels.linear,
+    "quantize" + _MATRIX: kernels.quantize,
+    "eager" + _PRODUCT: host.eager_linear,
+    "compile" + _PRODUCT: host.first_linear,
+    "twin" + _PRODUCT: host.twin_linear,
+    "twin" + _MATRIX: host.twin_quantize,
+}
+
+
+def select(filters: Iterable[str]) -> list[str]:
+    """Whole names as they are, and the standard names that contain any other filter."""
+    chosen = []
+    for text in list(filters) or [""]:
+        is_whole = any(re.fullmatch(pattern, text) for pattern in _RUNNERS)
+        matches = [text] if is_whole else fnmatch.filter(NAMES, f"*{text}*")
+        if not matches:
+            raise ValueError(f"no case matches {text!r}; `metrale bench --list` names them")
+        chosen += matches
+    return list(dict.fromkeys(chosen))
+
+
+def needs_gpu(name: str) -> bool:
+    return not name.startswith("twin.")
+
+
+def run(name: str) -> Result:
+    for pattern, runner in _RUNNERS.items():
+        if match := re.fullmatch(pattern, name):
+            kind, *sizes = match.groups()
+            return {"case": name} | runner(kind, *map(int, sizes))
+    raise ValueError(f"{name!r} is not the name of a case")

@@ -1,0 +1,162 @@
+"""Quantises a model's linear layers and multiplies by them, holding the GPU to the twin."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from . import arrays, gemm, nvfp4
+from .arrays import FLOATS
+from .bench import graph_microseconds
+from .checkpoints import Checkpoint
+from .reference.floats import BF16, F32
+from .reference.nvfp4 import BLOCK
+
+Weight = np.ndarray | nvfp4.Tensor
+Layers = dict[str, Weight]
+
+_LOOKUP_TABLE = re.compile(r"embed|(^|\.)(wte|wpe|shared)$|attention_bias")
+_SEEDED_SHAPES = {
+    "qkv": (3072, 2048),
+    "output": (2048, 2048),
+    "up": (5472, 1024),
+    "down": (576, 1536),
+}
+_ROWS_AT_ONCE = 1024
+
+
+@dataclass
+class Report:
+    """For the layers of one kind and shape."""
+
+    kind: str
+    shape: tuple[int, ...]
+    layers: int = 0
+    source_bytes: int = 0
+    nvfp4_bytes: int = 0
+    weight_error: float | None = None
+    """Relative L2; None for weights that came quantised."""
+    product_error: float = 0.0
+    """Relative L2 of the twin's product against float64 with the same decoded weights."""
+    us: float | None = None
+    gb_per_s: float | None = None
+    same_bytes: bool | None = None
+    """None without a GPU."""
+    mismatches: list[str] = field(default_factory=list)
+
+
+def seeded_layers() -> Layers:
+    random = np.random.default_rng(0)
+    return {
+        f"layers.{index}.{name}": (0.02 * random.standard_normal(shape, F32)).astype(BF16)
+        for index in range(2)
+        for name, shape in _SEEDED_SHAPES.items()
+    }
+
+
+def linear_layers(checkpoint: Checkpoint) -> tuple[Layers, list[str]]:
+    """The weights that NVFP4 can hold, and a note on each matrix that it cannot."""
+    layers, skipped = {}, []
+    for module in checkpoint.modules():
+        if _LOOKUP_TABLE.search(module):
+            continue
+        weight = checkpoint.weight(module)
+        if len(weight.shape) < 2:
+            continue
+        if len(weight.shape) > 2 or 0 in weight.shape or weight.shape[1] % BLOCK:
+            skipped.append(f"{module}: shape {weight.shape} is not (N, a multiple of {BLOCK})")
+        elif isinstance(weight, np.ndarray) and weight.dtype not in FLOATS:
+            skipped.append(f"{module}: dtype {weight.dtype} cannot be quantised")
+        else:
+            layers[module] = weight
+    return layers, skipped
+
+
+def by_kind(layers: Layers) -> list[tuple[str, Layers]]:
+    """Layers are of a kind if their shapes agree, and their names but for the numbers."""
+    groups: dict[tuple[str, tuple[int, ...]], Layers] = {}
+    for name, weight in layers.items():
+        kind = re.sub(r"\.\d+(?=\.|$)", "", re.sub(r"^(.*?\.)?\d+\.", "", name, count=1))
+        groups.setdefault((kind, weight.shape), {})[name] = weight
+    return [(kind, group) for (kind, _), group in groups.items()]
+
+
+def check_kind(
+    kind: str,
+    layers: Layers,
+    recipe: str,
+    tokens: int,
+    device: int | None,
+    done: Callable[[], None],
+) -> Report:
+    """`done` is called after each layer."""
+    n, k = shape = next(iter(layers.values())).shape
+    report = Report(kind, shape, len(layers))
+    x = np.random.default_rng(1).standard_normal((tokens, k), F32).astype(BF16)
+    x_on_gpu, on_gpu = arrays.moved(x, device), []
+    weight_error, product_error = _Error(), _Error()
+    for name, source in layers.items():
+        twin = source if isinstance(source, nvfp4.Tensor) else nvfp4.quantize(source, recipe=recipe)
+        y = gemm.linear(x, twin)
+        report.source_bytes += source.nbytes
+        report.nvfp4_bytes += twin.nbytes
+        for start in range(0, n, _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            decoded = twin[rows].dequantize()
+            product_error.add(y[:, rows], x.astype(float) @ decoded.T.astype(float))
+            if isinstance(source, np.ndarray):
+                weight_error.add(decoded, source[rows])
+        if device is not None:
+            on_gpu.append(_quantized_on(device, source, recipe))
+            if differing := _differing(on_gpu[-1], twin, gemm.linear(x_on_gpu, on_gpu[-1]), y):
+                report.mismatches.append(f"{name}: {', '.join(differing)}")
+        done()
+
+    report.weight_error = weight_error.relative if weight_error.count else None
+    report.product_error = product_error.relative
+    if device is not None:
+        out = arrays.empty((tokens, n), BF16, device)
+        report.us = graph_microseconds([partial(gemm.linear, x_on_gpu, w, out=out) for w in on_gpu])
+        report.gb_per_s = (on_gpu[0].nbytes + x.nbytes + out.nbytes) / report.us / 1e3
+        report.same_bytes = not report.mismatches
+    return report
+
+
+def _quantized_on(device: int, source: Weight, recipe: str) -> nvfp4.Tensor:
+    if isinstance(source, nvfp4.Tensor):
+        return source.to(arrays.device_name(device))
+    return nvfp4.quantize(arrays.moved(source, device), recipe=recipe)
+
+
+def _differing(
+    w: nvfp4.Tensor, twin: nvfp4.Tensor, y: arrays.Array, twin_y: np.ndarray
+) -> list[str]:
+    w = w.to("cpu")
+    pairs = {
+        "codes": (w.codes, twin.codes),
+        "scales": (w.scales, twin.scales),
+        "global scale": (w.global_scale, twin.global_scale),
+        "product": (arrays.moved(y, None), twin_y),
+    }
+    return [part for part, (ours, theirs) in pairs.items() if ours.tobytes() != theirs.tobytes()]
+
+
+class _Error:
+    """A relative L2 error, gathered piece by piece."""
+
+    def __init__(self) -> None:
+        self.count, self.wrong, self.whole = 0, 0.0, 0.0
+
+    @np.errstate(all="ignore")
+    def add(self, actual: np.ndarray, expected: np.ndarray) -> None:
+        expected = expected.astype(float).ravel()
+        difference = actual.astype(float).ravel() - expected
+        self.count += 1
+        self.wrong += float(difference @ difference)
+        self.whole += float(expected @ expected)
+
+    @property
+    def relative(self) -> float:
+        return (self.wrong / self.whole) ** 0.5 if self.whole else self.wrong

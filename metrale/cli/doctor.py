@@ -1,0 +1,98 @@
+"""`metrale doctor`."""
+
+import os
+import platform
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+import typer
+
+from .. import __version__, gemm, nvfp4, runtime
+from ..reference.floats import BF16
+from ..runtime import compiler, setup
+from .terminal import JsonFlag, print_json, say
+
+
+def doctor(as_json: JsonFlag = False) -> None:
+    """Say what was found on this machine, and how to mend what was not.
+
+    The exit status is 1 if there is an NVIDIA driver but the kernels cannot run.
+    """
+    findings: dict[str, dict[str, object]] = {}
+    for name, probe in _PROBES.items():
+        if name in ("GPU", "kernels") and not all(findings[need]["ok"] for need in _NEEDS):
+            findings[name] = {"ok": False, "detail": "Not tried, for want of the above."}
+            continue
+        try:
+            findings[name] = {"ok": True, "detail": probe()}
+        except RuntimeError as error:
+            findings[name] = {"ok": False, "detail": str(error)}
+
+    works = findings["kernels"]["ok"]
+    if as_json:
+        print_json(findings)
+    else:
+        for name, finding in findings.items():
+            say(f"{'ok' if finding['ok'] else 'NO':<3}{name:<9}{finding['detail']}")
+        say("Kernels and twins work." if works else "The NumPy twins work; the kernels do not.")
+    if findings["driver"]["ok"] and not works:
+        raise typer.Exit(1)
+
+
+def _package() -> str:
+    return (
+        f"{__version__}, with Python {platform.python_version()}, NumPy {np.__version__} "
+        f"and ml_dtypes {ml_dtypes.__version__}"
+    )
+
+
+def _cache() -> str:
+    folder = compiler.cache_folder()
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise RuntimeError(
+            f"{folder} cannot be written, so each process compiles anew. Set METRALE_CACHE_DIR."
+        )
+    return f"{folder}, with {len(list(folder.glob('*.cubin')))} compiled files"
+
+
+def _driver() -> str:
+    return "supports CUDA {}.{}".format(*setup.driver_version())
+
+
+def _cupy() -> str:
+    cupy = setup.import_cupy()
+    return f"{cupy.__version__}, for CUDA {cupy.cuda.driver.get_build_version() // 1000}"
+
+
+def _nvrtc() -> str:
+    return "{}.{}".format(*setup.checked(setup.nvrtc().nvrtcVersion()))
+
+
+def _gpu() -> str:
+    device = runtime.cupy().cuda.runtime.getDevice()
+    gpu = runtime.real_gpu(device)
+    return f"{runtime.name_of(device)}, sm_{gpu.arch}, {gpu.sms} SMs"
+
+
+def _kernels() -> str:
+    values = np.random.default_rng(0).standard_normal((64, 256)).astype(BF16)
+    twin, gpu = (
+        gemm.linear(x[:2], nvfp4.quantize(x)) for x in (values, runtime.cupy().asarray(values))
+    )
+    if gpu.get().tobytes() != twin.tobytes():
+        raise RuntimeError("They run, but their bytes differ from the twin's. Run: metrale check")
+    return "a small product ran, and gave the twin's bytes"
+
+
+_NEEDS = ("driver", "CuPy", "NVRTC")
+_PROBES: dict[str, Callable[[], str]] = {
+    "metrale": _package,
+    "cache": _cache,
+    "driver": _driver,
+    "CuPy": _cupy,
+    "NVRTC": _nvrtc,
+    "GPU": _gpu,
+    "kernels": _kernels,
+}

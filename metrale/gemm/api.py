@@ -1,0 +1,95 @@
+"""The checks and the dispatch of `linear`."""
+
+import math
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import arrays, reference, runtime
+from ..arrays import HALVES, Array, Device
+from ..nvfp4.quantization import Rule, checked_rule
+from ..nvfp4.tensor import MAX_EXTENT, Tensor, require_blocks
+from ..reference.floats import BF16, F32
+from . import on_gpu
+
+
+def linear(
+    x: Array | Tensor,
+    w: Array | Tensor,
+    *,
+    bias: Array = None,
+    x_recipe: str | None = None,
+    x_amax: Array = None,
+    x_global_scale: Array = None,
+    dtype: DTypeLike | None = None,
+    out: Array = None,
+) -> Array:
+    """x @ w.T + bias, summed in float32 and rounded once to x's dtype.
+
+    x: BF16 or FP16 [..., K], or an `nvfp4.Tensor` with one global scale.
+    w: [N, K]: an `nvfp4.Tensor`, or BF16, or of x's dtype.
+    bias: [N], of x's dtype or float32.
+    x_recipe: quantise x to NVFP4 first (W4A4), as `nvfp4.quantize` does with this recipe.
+        `x_amax` or `x_global_scale` make its global scale static.
+    dtype: of the result when x is an `nvfp4.Tensor`: BF16 (the default) or FP16.
+    """
+    if isinstance(x, Tensor):
+        device, dtype = x._device, _dtype_for_tensor(x, dtype)
+    else:
+        x = arrays.array("gemm.linear: x", x, HALVES, 1)
+        if dtype is not None and np.dtype(dtype) != x.dtype:
+            raise TypeError(f"gemm.linear: dtype is {np.dtype(dtype)}; it must be x's, {x.dtype}")
+        device, dtype = arrays.device_of(x), x.dtype
+    if isinstance(w, Tensor):
+        w_device = w._device
+    else:
+        w = arrays.array("gemm.linear: w", w, (BF16,) if dtype == BF16 else HALVES)
+        w_device = arrays.device_of(w)
+    arrays.require_device("gemm.linear: w", w_device, device)
+    shape = _result_shape(x.shape, w.shape)
+    if bias is not None:
+        bias = arrays.array("gemm.linear: bias", bias, (dtype, F32))
+        arrays.require_device("gemm.linear: bias", arrays.device_of(bias), device)
+        arrays.require_shape("gemm.linear: bias", bias.shape, shape[-1:])
+    rule = None
+    if not (x_recipe is None and x_amax is None and x_global_scale is None):
+        rule = _rule(x, x_recipe, x_amax, x_global_scale, device)
+    out = arrays.checked_out("gemm.linear: out", out, shape, dtype, device)
+
+    if device is None:
+        x = x if rule is None else rule.twin(x)
+        y = reference.gemm.linear(x, w, bias=bias, dtype=dtype, gpu=runtime.current_gpu())
+    else:
+        y = on_gpu.linear(x, w, bias, rule, out, shape, dtype, device)
+    return arrays.deliver(y, out)
+
+
+def _dtype_for_tensor(x: Tensor, dtype: DTypeLike | None) -> np.dtype:
+    if x.global_scale.ndim:
+        raise ValueError("gemm.linear: x has a global scale for each row; it must have just one")
+    chosen = BF16 if dtype is None else np.dtype(dtype)
+    if chosen not in HALVES:
+        raise TypeError(f"gemm.linear: dtype is {chosen}; it must be bfloat16 or float16")
+    return chosen
+
+
+def _result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
+    if len(w) != 2 or w[1] != x[-1]:
+        raise ValueError(
+            f"gemm.linear: w has shape {w}; for x of shape {x} it must be (N, {x[-1]})"
+        )
+    tokens = x[:-1]
+    if w[0] > MAX_EXTENT or w[1] > MAX_EXTENT or math.prod(tokens) > MAX_EXTENT:
+        raise ValueError(f"gemm.linear: shapes are {x} and {w}; the limit on M, N and K is 2^28")
+    return (*tokens, w[0])
+
+
+def _rule(
+    x: Array | Tensor, recipe: str | None, amax: object, global_scale: object, device: Device
+) -> Rule:
+    if isinstance(x, Tensor):
+        raise TypeError("gemm.linear: x is NVFP4 already; give no x_recipe, and no scale for it")
+    if recipe is None:
+        raise ValueError("gemm.linear: a scale for x is given, but no x_recipe to quantise x by")
+    require_blocks("gemm.linear: x", x.shape)
+    return checked_rule("gemm.linear: x_", recipe, amax, global_scale, device)

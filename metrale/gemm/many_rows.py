@@ -1,0 +1,90 @@
+"""Launches kernels/gemm/many_rows."""
+
+import math
+
+from .. import runtime
+from ..reference.floats import U8
+from ..reference.gemm.plans import PLAIN_CHUNK_BYTES, ManyRows, Teamwork
+from ..reference.gpu import ceil_div
+from . import boxes
+from .product import OUTPUT, Multiply, Product
+
+SOURCE = "gemm/many_rows/kernel.cu"
+ADD_SOURCE = "gemm/many_rows/add_splits.cu"
+
+_PARAMETERS = f"128s128s{OUTPUT}P7i i"
+_ADD_PARAMETERS = f"{OUTPUT} P i i i"
+_CONTROL_BYTES = 1024
+_MOST_STAGES = 12
+_ADD_WARPS = 4
+
+
+def defines(product: Product, plan: ManyRows) -> dict[str, object]:
+    return product.defines | {
+        "PLAN_TOKENS": plan.tokens,
+        "PLAN_GROUPS": plan.groups,
+        "PLAN_WARP_TILES": plan.warp_tiles,
+        "BLOCKS_PER_SM": 2 if _is_small(plan) else 1,
+    }
+
+
+def prepare(product: Product, plan: ManyRows) -> Multiply:
+    m, n, k, *_, device, gpu = product
+    sharers = 2 if plan.teamwork == Teamwork.SHARE_X else 1
+    token_blocks = ceil_div(m, plan.tokens)
+    teams = min(token_blocks * ceil_div(n, plan.rows * sharers), gpu.sms // sharers)
+    stages, shared_bytes = _ring(product, plan)
+    launch = runtime.Launch(
+        runtime.kernel(SOURCE, "many_rows", _PARAMETERS, device, **defines(product, plan)),
+        (sharers * plan.splits, teams),
+        (plan.groups + 1) * 128,
+        shared_bytes=shared_bytes,
+        cluster=2 if plan.teamwork in (Teamwork.SHARE_X, Teamwork.HALVE_K) else 1,
+        dependent=True,
+    )
+    x_map = runtime.tensor_maps_of(boxes.of_rows(m, k, plan.tokens // sharers))
+    weight_boxes = boxes.of_tiles if product.is_tiled else boxes.of_rows
+    w_map = runtime.tensor_maps_of(weight_boxes(n, k, plan.rows))
+    # The band that makes a wave of patches read the fewest bytes.
+    band = math.isqrt(
+        gpu.sms * plan.rows * product.chunk_bytes // (plan.tokens * PLAIN_CHUNK_BYTES)
+    )
+    sizes = m, n, k, stages, plan.splits, token_blocks <= 2, plan.teamwork, max(band, 1)
+    if plan.teamwork != Teamwork.WORKSPACE:
+        return lambda x, w, output: launch(x_map(x), w_map(w), *output, 0, *sizes)
+
+    add = runtime.Launch(
+        runtime.kernel(ADD_SOURCE, "add_splits", _ADD_PARAMETERS, device, **product.defines),
+        ceil_div(ceil_div(m, 8) * ceil_div(n, 16), _ADD_WARPS),
+        _ADD_WARPS * 32,
+        shared_bytes=1,  # keeps the SM set up for much shared memory, as the next GEMM needs
+        dependent=True,
+    )
+    workspace_shape = (plan.workspace_bytes(m, n),)
+
+    def multiply(x: int, w: int, output: tuple[int, ...]) -> None:
+        workspace = runtime.empty(workspace_shape, U8, device, workspace="partial sums")
+        address = workspace.data.ptr
+        launch(x_map(x), w_map(w), *output, address, *sizes)
+        add(*output, address, m, n, plan.splits)
+
+    return multiply
+
+
+def _is_small(plan: ManyRows) -> bool:
+    """Whether two blocks' registers fit on an SM."""
+    return plan.warp_tiles == 1 and plan.groups <= 2 and plan.tokens * plan.groups <= 128
+
+
+def _ring(product: Product, plan: ManyRows) -> tuple[int, int]:
+    """The number of stages, and the shared memory of a block."""
+    stage = plan.tokens * PLAIN_CHUNK_BYTES + plan.rows * product.chunk_bytes
+    stage = ceil_div(stage, 1024) * 1024
+    patch = 0 if plan.teamwork == Teamwork.WORKSPACE else plan.tokens * (plan.rows + 8) * 2
+    fixed = _CONTROL_BYTES + patch
+    alone, beside_next = ((product.gpu.shared_bytes(blocks) - fixed) // stage for blocks in (1, 2))
+    # A short kernel gains from leaving room for the next one to start, if its ring stays deep.
+    is_short = plan.patches(product.m, product.n) <= product.gpu.sms
+    if _is_small(plan) and is_short and beside_next >= 5 and patch:
+        return min(beside_next, _MOST_STAGES), product.gpu.shared_bytes(2)
+    return min(alone, _MOST_STAGES), product.gpu.shared_bytes(1)

@@ -1,0 +1,160 @@
+"""Floats to NVFP4."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import arrays, reference, runtime
+from ..arrays import FLOATS, KERNEL_TYPE, Array, Device
+from ..reference.floats import F32
+from ..reference.gpu import Gpu, ceil_div
+from ..reference.nvfp4 import BLOCK
+from .tensor import Tensor, allocate, from_parts, require_blocks, require_tensor
+
+RECIPES = tuple(reference.nvfp4.RECIPES)
+
+_PARAMETERS = {"find_amax": "P P q", "quantize": "P P P Pfi q i", "round_values": "P P P Pfi q"}
+_THREADS = 256
+_AMAX_BLOCKS_PER_SM = 8
+
+
+def quantize(
+    x: Array,
+    *,
+    recipe: str = "search",
+    amax: Array = None,
+    global_scale: Array = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Quantise BF16, FP16 or float32 values [..., K], in blocks of 16 along K.
+
+    recipe: "search" has the least error. "modelopt", "compressed-tensors" and "torchao" give
+        those libraries' bytes. "single-level" has no global scale.
+    amax: the magnitude that sets the global scale; by default the largest finite one in x.
+    global_scale: instead of amax, the global scale itself (for "compressed-tensors", a divisor).
+    out: a tensor to overwrite, as made by the same call.
+    """
+    x = arrays.array("nvfp4.quantize: x", x, FLOATS, 1)
+    require_blocks("nvfp4.quantize: x", x.shape)
+    device = arrays.device_of(x)
+    rule = checked_rule("nvfp4.quantize: ", recipe, amax, global_scale, device)
+    if out is not None:
+        _check_out(out, x, rule.divides)
+
+    if device is None:
+        twin = rule.twin(x)
+        if out is None:
+            return from_parts(twin.codes, twin.scales, twin.global_scale, twin.divides)
+        out.codes[...], out.scales[...] = twin.codes, twin.scales
+        out.global_scale[...] = twin.global_scale
+        return out
+
+    x = arrays.dense(x)
+    rule = rule.settled_for(x)
+    if out is None:
+        out = allocate(x.shape, device, rule.divides)
+    tiles = out._storage
+    launch = rule.launch("quantize", x, tiles.threads(0, tiles.rows) // 2)  # two tiles to a warp
+    pointers = x.data.ptr, tiles.pointer, out.global_scale.data.ptr
+    launch(*pointers, *rule.scale_source(), tiles.rows, tiles.columns)
+    tiles.publish()
+    return out
+
+
+class Rule(NamedTuple):
+    """A recipe, and what sets its global scale."""
+
+    recipe: str
+    number: Array
+    """float32 of shape (), on the host or the GPU. None asks for the amax of the input."""
+    is_amax: bool
+
+    @property
+    def divides(self) -> bool:
+        return reference.nvfp4.RECIPES[self.recipe].divides
+
+    def twin(self, x: Array) -> reference.nvfp4.Tensor:
+        given = {"amax" if self.is_amax else "global_scale": self.number}
+        return reference.nvfp4.quantize(x, recipe=self.recipe, **given)
+
+    def settled_for(self, x: Array) -> "Rule":
+        """The rule with its number known, finding the amax of a dense GPU array if need be."""
+        if self.number is not None:
+            return self
+        device = x.data.device_id
+        amax = arrays.zeros((), F32, device)
+        most = runtime.gpu_of(device).sms * _AMAX_BLOCKS_PER_SM * _THREADS
+        launch = self.launch("find_amax", x, min(most, x.size // BLOCK))
+        launch(x.data.ptr, amax.data.ptr, x.size // BLOCK)
+        return self._replace(number=amax)
+
+    def round_values(self, x: Array, rounded: Array, global_scale: Array) -> None:
+        """Write the code * scale of each value of x, and the global scale."""
+        launch = self.launch("round_values", x, x.size // BLOCK)
+        pointers = x.data.ptr, rounded.data.ptr, global_scale.data.ptr
+        launch(*pointers, *self.scale_source(), x.size // BLOCK)
+
+    def scale_source(self) -> tuple[int, float, bool]:
+        """The fields of the kernels' ScaleSource."""
+        if arrays.device_of(self.number) is None:
+            return 0, float(self.number), self.is_amax
+        return self.number.data.ptr, 0.0, self.is_amax
+
+    def launch(self, name: str, x: Array, threads: int) -> runtime.Launch:
+        device, blocks = x.data.device_id, max(1, ceil_div(threads, _THREADS))
+        return _launch(name, device, runtime.gpu_of(device), x.dtype, self.recipe, blocks)
+
+
+def checked_rule(
+    prefix: str, recipe: str, amax: object, global_scale: object, device: Device
+) -> Rule:
+    if recipe not in RECIPES:
+        choices = ", ".join(map(repr, RECIPES))
+        raise ValueError(f"{prefix}recipe is {recipe!r}; it must be one of {choices}")
+    if amax is None and global_scale is None:
+        return Rule(recipe, np.zeros((), F32) if recipe == "single-level" else None, True)
+    if amax is not None and global_scale is not None:
+        raise ValueError(f"{prefix}amax is given with a global scale; give at most one of them")
+
+    is_amax = amax is not None
+    name = prefix + ("amax" if is_amax else "global_scale")
+    if recipe == "single-level":
+        raise ValueError(f"{name} is given, but the single-level recipe has no global scale")
+    number = arrays.float32s(name, amax if is_amax else global_scale, device)
+    if number.size != 1:
+        raise ValueError(f"{name} has shape {number.shape}; it must be one number")
+    number = number.reshape(())
+    if arrays.device_of(number) is None:
+        value = float(number)
+        if not (0 < value < np.inf or (is_amax and value == 0)):
+            needed = "not negative" if is_amax else "positive"
+            raise ValueError(f"{name} is {value}; it must be finite and {needed}")
+    return Rule(recipe, number, is_amax)
+
+
+def _check_out(out: Tensor, x: Array, divides: bool) -> None:
+    name = "nvfp4.quantize: out"
+    require_tensor(name, out)
+    arrays.require_device(name, out._device, arrays.device_of(x))
+    arrays.require_shape(name, out.shape, x.shape)
+    if out.global_scale.ndim or out.divides != divides:
+        raise ValueError(f"{name} must have one global scale and, for this recipe, {divides=}")
+    if out._device is None and not (out.codes.flags.writeable and out.scales.flags.writeable):
+        raise ValueError(f"{name} is read-only")
+
+
+@lru_cache(maxsize=1024)
+def _launch(
+    name: str, device: int, gpu: Gpu, dtype: np.dtype, recipe: str, blocks: int
+) -> runtime.Launch:
+    kernel = runtime.kernel(
+        "nvfp4/quantize.cu",
+        name,
+        _PARAMETERS[name],
+        device,
+        ELEMENT=KERNEL_TYPE[dtype],
+        RECIPE=reference.nvfp4.RECIPES[recipe].__name__,
+        HOPPER=int(gpu.is_hopper),
+    )
+    return runtime.Launch(kernel, blocks, _THREADS, dependent=name == "round_values")

@@ -1,0 +1,248 @@
+"""The NVFP4 tensor that users hold."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import arrays, reference, runtime
+from ..arrays import FLOATS, Array, Device
+from ..reference.floats import F32, U8
+from ..reference.nvfp4 import BLOCK
+from .tiles import Tiles
+
+MAX_EXTENT = 1 << 28
+"""The most rows, or columns, of a matrix."""
+
+
+class Tensor:
+    """An NVFP4 array [..., K], on the host or on a GPU.
+
+    codes: uint8 [..., K/2], the even column in the low nibble.
+    scales: uint8 [..., K/16], E4M3 bytes without a sign.
+    global_scale: one number, or one for each row. It multiplies, unless `divides` is set.
+
+    On the host the tensor shares the codes and scales that it is given. On a GPU it holds one
+    rearranged copy, and `codes` and `scales` are computed on each use.
+    """
+
+    shape: tuple[int, ...]
+    global_scale: Array
+    divides: bool
+    _device: Device
+    _storage: Any  # reference.nvfp4.Tensor on the host, Tiles on a GPU
+
+    def __init__(
+        self, codes: Array, scales: Array, global_scale: Array = 1.0, *, divides: bool = False
+    ) -> None:
+        codes = arrays.array("nvfp4.Tensor: codes", codes, (U8,), 1)
+        scales = arrays.byte_array("nvfp4.Tensor: scales", scales, 1)
+        device = arrays.device_of(codes)
+        arrays.require_device("nvfp4.Tensor: scales", arrays.device_of(scales), device)
+        rows, columns = codes.shape[:-1], codes.shape[-1] * 2
+        require_blocks("nvfp4.Tensor: the matrix that codes holds", (*rows, columns))
+        arrays.require_shape("nvfp4.Tensor: scales", scales.shape, (*rows, columns // BLOCK))
+        global_scale = arrays.float32s("nvfp4.Tensor: global_scale", global_scale, device)
+        if global_scale.size == 1:
+            global_scale = global_scale.reshape(())
+        elif global_scale.shape != rows:
+            raise ValueError(
+                f"nvfp4.Tensor: global_scale has shape {global_scale.shape}; it must be one "
+                f"number, or one for each row: {rows}"
+            )
+        _require_usable(scales, global_scale, divides)
+        self._fill(codes, scales, global_scale, bool(divides))
+
+    def _fill(self, codes: Array, scales: Array, global_scale: Array, divides: bool) -> "Tensor":
+        """Takes parts that are known to be valid."""
+        device = arrays.device_of(codes)
+        if device is None:
+            self._describe((*codes.shape[:-1], codes.shape[-1] * 2), None, divides)
+            self.global_scale = np.array(global_scale)
+            self._storage = reference.nvfp4.Tensor(codes, scales, self.global_scale, divides)
+            return self
+        self._allocate(
+            (*codes.shape[:-1], codes.shape[-1] * 2), device, divides, global_scale.shape
+        )
+        if arrays.device_of(global_scale) is None:
+            with self.global_scale.device:
+                self.global_scale.fill(float(global_scale))
+        else:
+            arrays.copy_into(self.global_scale, global_scale)
+        self._storage.pack(codes, scales)
+        return self
+
+    def _describe(self, shape: tuple[int, ...], device: Device, divides: bool) -> None:
+        self.shape, self._device, self.divides = shape, device, divides
+
+    def _allocate(
+        self, shape: tuple[int, ...], device: int, divides: bool, scale_shape: tuple[int, ...] = ()
+    ) -> "Tensor":
+        self._describe(shape, device, divides)
+        self.global_scale = runtime.empty(scale_shape, F32, device)
+        self._storage = Tiles(math.prod(shape[:-1]), shape[-1], device)
+        return self
+
+    @property
+    def _global_scale_argument(self) -> tuple[int, int, int]:
+        """The fields of the kernels' GlobalScale."""
+        return self.global_scale.data.ptr, self.global_scale.ndim, self.divides
+
+    @property
+    def device(self) -> str:
+        return arrays.device_name(self._device)
+
+    @property
+    def codes(self) -> Array:
+        return self._parts()[0]
+
+    @property
+    def scales(self) -> Array:
+        return self._parts()[1]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the tensor occupies, padding included."""
+        held = self._parts() if self._device is None else [self._storage.memory]
+        return sum(part.nbytes for part in (*held, self.global_scale))
+
+    def _parts(self, span: range | None = None) -> tuple[Array, Array]:
+        """The codes and scales of a range of the first dimension, or of everything."""
+        if self._device is None:
+            rows = slice(None) if span is None else slice(span.start, span.stop)
+            return self._storage.codes[rows], self._storage.scales[rows]
+        if span is None:
+            leading, first, end = self.shape[:-1], 0, self._storage.rows
+        else:
+            leading, inner = (len(span), *self.shape[1:-1]), math.prod(self.shape[1:-1])
+            first, end = span.start * inner, span.stop * inner
+        codes, scales = self._storage.unpack(first, end)
+        return codes.reshape(*leading, codes.shape[-1]), scales.reshape(*leading, scales.shape[-1])
+
+    def dequantize(self, *, dtype: DTypeLike = F32, out: Array = None) -> Array:
+        """code * (scale * global scale) in float32, rounded to `dtype`."""
+        dtype = np.dtype(dtype)
+        if dtype not in FLOATS:
+            raise TypeError(
+                f"dequantize: dtype is {dtype}; it must be bfloat16, float16 or float32"
+            )
+        out = arrays.checked_out("dequantize: out", out, self.shape, dtype, self._device)
+        if self._device is None:
+            return arrays.deliver(self._storage.dequantize(dtype), out)
+        values = arrays.destination(out, self.shape, dtype, self._device)
+        self._storage.dequantize(0, self._storage.rows, self._global_scale_argument, values)
+        return arrays.deliver(values, out)
+
+    def to(self, device: str) -> "Tensor":
+        """The tensor on "cpu", "cuda" or "cuda:<index>"; itself if it is there already."""
+        target = arrays.parse_device("Tensor.to: device", device)
+        if target == self._device:
+            return self
+        codes, scales = (arrays.moved(part, target) for part in self._parts())
+        return from_parts(codes, scales, arrays.moved(self.global_scale, target), self.divides)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: SupportsIndex | slice) -> "Tensor":
+        """Part of the first dimension, with its global scales."""
+        if len(self.shape) < 2 or not isinstance(rows, SupportsIndex | slice):
+            raise TypeError(
+                f"a Tensor of shape {self.shape} was indexed with {rows!r}; only rows can be "
+                "chosen, by an integer or a slice"
+            )
+        key: int | slice
+        if isinstance(rows, slice):
+            chosen = range(len(self))[rows]
+            ends = (chosen[0], chosen[-1]) if chosen else (0, -1)
+            span = range(min(ends), max(ends) + 1) if chosen else range(0)
+            key = slice(None, None, chosen.step)
+        else:
+            rows = operator.index(rows)
+            if not -len(self) <= rows < len(self):
+                raise IndexError(f"row {rows} is outside a Tensor of shape {self.shape}")
+            span, key = range(rows % len(self), rows % len(self) + 1), 0
+        codes, scales = self._parts(span)
+        global_scale = self.global_scale[rows] if self.global_scale.ndim else self.global_scale
+        return from_parts(codes[key], scales[key], global_scale, self.divides)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_parts, (*self._parts(), self.global_scale, self.divides)
+
+    def __repr__(self) -> str:
+        return f"nvfp4.Tensor(shape={self.shape}, device={self.device!r})"
+
+
+def from_parts(codes: Array, scales: Array, global_scale: Array, divides: bool) -> Tensor:
+    return object.__new__(Tensor)._fill(codes, scales, global_scale, divides)
+
+
+def allocate(shape: tuple[int, ...], device: int, divides: bool) -> Tensor:
+    return object.__new__(Tensor)._allocate(shape, device, divides)
+
+
+def concatenate(parts: Iterable[Tensor]) -> Tensor:
+    """Join tensors along their first dimension. Each part keeps its global scale."""
+    parts = list(parts)
+    if not parts:
+        raise ValueError("nvfp4.concatenate: parts is empty; it needs at least one Tensor")
+    for index, part in enumerate(parts):
+        name = f"nvfp4.concatenate: parts[{index}]"
+        require_tensor(name, part)
+        if len(part.shape) < 2:
+            raise ValueError(f"{name} has shape {part.shape}; it needs 2 or more dimensions")
+        arrays.require_device(name, part._device, parts[0]._device)
+        arrays.require_shape(name, part.shape, (len(part), *parts[0].shape[1:]))
+        if part.divides != parts[0].divides:
+            raise ValueError(
+                f"{name} has divides={part.divides} and parts[0] has not; global scales that "
+                "multiply and ones that divide cannot be joined exactly"
+            )
+    shape, device = (sum(map(len, parts)), *parts[0].shape[1:]), parts[0]._device
+    require_blocks("nvfp4.concatenate: the result", shape)
+    codes = arrays.empty((*shape[:-1], shape[-1] // 2), U8, device)
+    scales = arrays.empty((*shape[:-1], shape[-1] // BLOCK), U8, device)
+    global_scale = arrays.empty(shape[:-1], F32, device)
+    start = 0
+    for part in parts:
+        pieces = (*part._parts(), part.global_scale)
+        for whole, piece in zip((codes, scales, global_scale), pieces, strict=True):
+            arrays.copy_into(whole[start : start + len(part)], piece)
+        start += len(part)
+    return from_parts(codes, scales, global_scale, parts[0].divides)
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be an nvfp4.Tensor")
+
+
+def require_blocks(name: str, shape: tuple[int, ...]) -> None:
+    if shape[-1] % BLOCK:
+        raise ValueError(
+            f"{name} has shape {shape}; NVFP4 needs a last dimension that is a multiple of {BLOCK}"
+        )
+    if max(math.prod(shape[:-1]), shape[-1]) > MAX_EXTENT:
+        raise ValueError(f"{name} has shape {shape}; the limit is {MAX_EXTENT} rows or columns")
+
+
+def _require_usable(scales: Array, global_scale: Array, divides: bool) -> None:
+    """Looks at the values, which on a GPU means waiting for them. Graph capture cannot wait."""
+    device = arrays.device_of(scales)
+    if device is None or not runtime.is_capturing(device):
+        if (largest := arrays.largest(scales)) >= 0x80:
+            raise ValueError(
+                f"nvfp4.Tensor: scales holds the byte {largest:#04x}; block scales have no sign, "
+                "so every byte must be below 0x80"
+            )
+        global_scale = arrays.moved(global_scale, None)
+    if arrays.device_of(global_scale) is None:
+        bad = ~np.isfinite(global_scale) | (global_scale == 0) & divides
+        if bad.any():
+            raise ValueError(
+                f"nvfp4.Tensor: global_scale holds {global_scale[bad][0]}; it must be finite"
+                + (" and, as a divisor, not zero" if divides else "")
+            )

@@ -1,0 +1,89 @@
+"""Which GPU a launch plan is made for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+from ..reference import H100, Gpu
+from . import setup
+
+_assumed: ContextVar[Gpu | None] = ContextVar("assumed_gpu", default=None)
+
+
+@cache
+def cupy() -> Any:
+    """The CuPy module. Raises `Unavailable` if no GPU can be used."""
+    return setup.usable_cupy()
+
+
+@cache
+def why_unavailable() -> str | None:
+    """What keeps the kernels from running here, and how to mend it; None if nothing does."""
+    try:
+        real_gpu(cupy().cuda.runtime.getDevice())
+        setup.nvrtc()
+    except setup.Unavailable as error:
+        return str(error)
+    return None
+
+
+def is_available() -> bool:
+    """Whether there is a GPU that the kernels can run on."""
+    return why_unavailable() is None
+
+
+def name_of(device: int) -> str:
+    return cupy().cuda.runtime.getDeviceProperties(device)["name"].decode()
+
+
+@cache
+def real_gpu(device: int) -> Gpu:
+    handle = cupy().cuda.Device(device)
+    gpu = Gpu(int(handle.compute_capability), handle.attributes["MultiProcessorCount"])
+    if gpu.arch < setup.OLDEST_ARCH:
+        raise setup.Unavailable(
+            f"GPU {device} is sm_{gpu.arch}; the kernels need sm_{setup.OLDEST_ARCH} or newer."
+        )
+    return gpu
+
+
+@cache
+def peak_bandwidth(device: int) -> float:
+    """Of the device's memory, in bytes a nanosecond."""
+    driver = setup.driver()
+    kilohertz, bits = (
+        setup.checked(driver.cuDeviceGetAttribute(attribute, device))
+        for attribute in (
+            driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
+            driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
+        )
+    )
+    return 2 * kilohertz * bits / 8e6
+
+
+def bind_context() -> None:
+    """The driver's calls need a current context, and a new thread has none."""
+    cuda = cupy().cuda.runtime
+    cuda.setDevice(cuda.getDevice())
+
+
+def gpu_of(device: int) -> Gpu:
+    """The GPU that kernels on this device are planned for."""
+    return _assumed.get() or real_gpu(device)
+
+
+def current_gpu() -> Gpu:
+    """The GPU that twins mirror: the current device, or an H100 if there is none."""
+    return _assumed.get() or (real_gpu(cupy().cuda.runtime.getDevice()) if is_available() else H100)
+
+
+@contextmanager
+def assume(gpu: Gpu) -> Iterator[None]:
+    """Plan kernels and twins for another GPU. `Gpu(80, 108)` selects the portable kernels."""
+    token = _assumed.set(gpu)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)

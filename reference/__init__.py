@@ -1,0 +1,11 @@
+"""The NumPy twins and the launch plans. Each twin returns the same bytes as its kernel.
+
+The twins take plain NumPy arrays and trust their arguments; the public operations check them.
+"""
+
+from . import gemm, nvfp4
+from .floats import fma
+from .gpu import H100, Gpu
+from .sums import arithmetic, tensor_core_dot
+
+__all__ = ["H100", "Gpu", "arithmetic", "fma", "gemm", "nvfp4", "tensor_core_dot"]

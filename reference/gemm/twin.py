@@ -1,0 +1,149 @@
+"""y = x @ w.T + bias, summed in the kernels' order."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from .. import nvfp4
+from ..floats import BF16, E4M3_VALUES, F32, fma, round_to
+from ..gpu import H100, Gpu, ceil_div
+from ..nvfp4.tensor import BLOCK, Tensor, decode_blocks
+from ..sums import is_exact, tensor_core_dot
+from .plans import CHUNK, plan
+
+_DECODED_SHRINK = np.float32(128)  # the kernels' decoded weights are this much too small
+_UNITS = E4M3_VALUES / _DECODED_SHRINK
+_SUMS_AT_ONCE = 8192
+_WEIGHTS_AT_ONCE = 1 << 23
+_TOKENS_AT_ONCE = 256
+
+
+@np.errstate(all="ignore")
+def linear(
+    x: Any,
+    w: Any,
+    *,
+    bias: np.ndarray | None = None,
+    x_recipe: str | None = None,
+    x_amax: ArrayLike | None = None,
+    x_global_scale: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    gpu: Gpu = H100,
+    rows: ArrayLike | slice | None = None,
+    columns: ArrayLike | slice | None = None,
+) -> np.ndarray:
+    """The bytes that `metrale.gemm.linear` gives on `gpu`. x and w are arrays or NVFP4 tensors.
+
+    `rows` and `columns` choose part of the result, taken as [M, N]; only that part is computed.
+    """
+    (n, k), m = w.shape, math.prod(x.shape[:-1])
+    dtype = np.dtype(getattr(x, "dtype", BF16) if dtype is None else dtype)
+    tokens, outputs = _chosen(rows, m), _chosen(columns, n)
+    shape = (*x.shape[:-1], len(outputs)) if rows is None else (len(tokens), len(outputs))
+    if x_recipe is not None:
+        x = nvfp4.quantize(x, recipe=x_recipe, amax=x_amax, global_scale=x_global_scale)
+    y = np.empty((len(tokens), len(outputs)), dtype)
+    addend = np.full(n, -0.0, F32) if bias is None else bias
+    if not (y.size and k):
+        y[...] = round_to(fma(0, 1, addend[outputs]), dtype)
+        return y.reshape(shape)
+
+    is_tiled = not isinstance(w, np.ndarray)
+    order = _order(plan(m, n, k, nvfp4=is_tiled, gpu=gpu).chains(k))
+    multiplier = _scaled(_scaled(np.full(n, _DECODED_SHRINK if is_tiled else 1, F32), w), x)
+    width = max(1, min(_SUMS_AT_ONCE // len(order), _WEIGHTS_AT_ONCE // k))
+    for left in range(0, len(outputs), width):
+        part = outputs[left : left + width]
+        weights = _Tiled(w.codes[part], w.scales[part]) if is_tiled else _Plain(w[part], dtype)
+        for top in range(0, len(tokens), _TOKENS_AT_ONCE):
+            activations = _activations(x, tokens[top : top + _TOKENS_AT_ONCE], dtype)
+            values = fma(_sums(activations, weights, order), multiplier[part], addend[part])
+            y[top : top + _TOKENS_AT_ONCE, left : left + width] = round_to(values, dtype)
+    return y.reshape(shape)
+
+
+def _chosen(choice: Any, size: int) -> np.ndarray:
+    return np.arange(size)[slice(None) if choice is None else choice].reshape(-1)
+
+
+def _scaled(multiplier: np.ndarray, operand: np.ndarray | Tensor) -> np.ndarray:
+    if isinstance(operand, np.ndarray):
+        return multiplier
+    return (np.divide if operand.divides else np.multiply)(multiplier, operand.global_scale)
+
+
+def _activations(x: np.ndarray | Tensor, tokens: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Some tokens as the tensor cores get them: for NVFP4 that is code * scale, which is exact."""
+    index = np.unravel_index(tokens, x.shape[:-1]) if len(x.shape) > 1 else None
+    if isinstance(x, np.ndarray):
+        return x[index]
+    return decode_blocks(x.codes[index], E4M3_VALUES[x.scales[index]]).astype(dtype)
+
+
+def _order(chains: list[range]) -> np.ndarray:
+    """Chunks as [chain, turn]. A short chain is filled up with -1, a chunk of zeros."""
+    order = np.full((len(chains), max(map(len, chains))), -1)
+    for row, chain in zip(order, chains, strict=True):
+        row[: len(chain)] = chain
+    return order
+
+
+def _by_chunk(matrix: np.ndarray, width: int) -> np.ndarray:
+    """[rows, columns] as [column in chunk, chunk, rows], with a last chunk of zeros."""
+    chunks = ceil_div(matrix.shape[1], width) + 1
+    padded = np.zeros((len(matrix), chunks * width), matrix.dtype)
+    padded[:, : matrix.shape[1]] = matrix
+    return padded.reshape(len(matrix), chunks, width).T
+
+
+def _doubled(codes: np.ndarray) -> np.ndarray:
+    """Twice the value of each E2M1 code, as int8. This is several times faster than a table."""
+    codes = codes.view(np.int8)
+    size = codes & 7
+    return np.maximum(size, np.maximum(2 * size - 4, 4 * size - 16)) * (
+        1 - 2 * (codes >= 8).view("i1")
+    )
+
+
+class _Tiled(NamedTuple):
+    codes: np.ndarray
+    scales: np.ndarray
+
+    def whole(self) -> np.ndarray:
+        return decode_blocks(self.codes, _UNITS[self.scales])
+
+    def turns(self, order: np.ndarray) -> Iterator[np.ndarray]:
+        """For each turn, float32 [chain, rows, CHUNK]; k is slowest in memory, as the sum wants."""
+        codes, scales = _by_chunk(self.codes, CHUNK // 2), _by_chunk(self.scales, CHUNK // BLOCK)
+        for chunks in order.T:
+            pairs = np.ascontiguousarray(codes[:, chunks])
+            values = _doubled(np.stack([pairs & 15, pairs >> 4], axis=1)).astype(F32)
+            values = values.reshape(-1, BLOCK, *pairs.shape[1:])
+            values *= _UNITS.take(scales[:, None, chunks]) / 2
+            yield np.moveaxis(values.reshape(CHUNK, *pairs.shape[1:]), 0, -1)
+
+
+class _Plain:
+    def __init__(self, values: np.ndarray, dtype: np.dtype) -> None:
+        self.values = values if values.dtype == dtype else values.astype(F32).astype(dtype)
+
+    def whole(self) -> np.ndarray:
+        return self.values.astype(F32)
+
+    def turns(self, order: np.ndarray) -> Iterator[np.ndarray]:
+        values = _by_chunk(self.values, CHUNK)
+        for chunks in order.T:
+            yield np.moveaxis(np.ascontiguousarray(values[:, chunks]), 0, -1)
+
+
+def _sums(x: np.ndarray, weights: _Tiled | _Plain, order: np.ndarray) -> np.ndarray:
+    if not is_exact():
+        return x.astype(F32) @ weights.whole().T
+    # The chains run side by side, as a batch.
+    partial: Any = None
+    for a, b in zip(_Plain(x, x.dtype).turns(order), weights.turns(order), strict=True):
+        partial = tensor_core_dot(a, b, partial)
+    return np.add.accumulate(partial)[-1]

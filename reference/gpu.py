@@ -1,0 +1,27 @@
+"""What a launch plan may know about a GPU."""
+
+from typing import NamedTuple
+
+_SHARED_KIB_PER_SM = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228}
+
+
+class Gpu(NamedTuple):
+    arch: int
+    """The compute capability without its dot: 90 for an H100."""
+    sms: int
+    """The number of streaming multiprocessors."""
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.arch == 90
+
+    def shared_bytes(self, blocks_per_sm: int) -> int:
+        """The shared memory that each of so many resident blocks can have; CUDA keeps 1 KiB."""
+        return (_SHARED_KIB_PER_SM.get(self.arch, 100) // blocks_per_sm - 1) * 1024
+
+
+H100 = Gpu(arch=90, sms=132)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,122 @@
+"""The sum of products as an H100's tensor core makes it. docs/same-bytes.md states the rule."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .floats import F32
+
+STEP = 16
+"""The products that one tensor-core instruction adds at once."""
+
+_KEPT_BITS = 25
+_LOWEST_TOP = -133
+_NO_EXPONENT = -1000
+_SUMS_AT_ONCE = 8192  # keeps a step's products in the processor's cache
+
+_mode = ContextVar("arithmetic", default="exact")
+
+
+@contextmanager
+def arithmetic(mode: str) -> Iterator[None]:
+    """Make the twins sum as the tensor core does ("exact") or with plain float32 "blas"."""
+    if mode not in ("exact", "blas"):
+        raise ValueError(f"arithmetic: mode is {mode!r}; it must be 'exact' or 'blas'")
+    token = _mode.set(mode)
+    try:
+        yield
+    finally:
+        _mode.reset(token)
+
+
+def is_exact() -> bool:
+    return _mode.get() == "exact"
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def tensor_core_dot(
+    a: np.ndarray, b: np.ndarray, c: np.ndarray | None = None, *, dtype: DTypeLike | None = None
+) -> np.ndarray:
+    """c + a @ b.T in float32, as a chain of tensor-core steps along k.
+
+    a is [..., m, k], b is [..., n, k] and c is [..., m, n]; k is a multiple of 16.
+    `dtype` is the operands' type on the GPU, BF16 or FP16. It defaults to a's; give it when
+    the values are passed as float32.
+    """
+    lowest = int(ml_dtypes.finfo(a.dtype if dtype is None else dtype).minexp)
+    a, b = a.astype(F32, copy=False), b.astype(F32, copy=False)
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    sums = np.zeros((*batch, a.shape[-2], b.shape[-2]), F32)
+    if c is not None:
+        sums[...] = c
+    if not is_exact():
+        return sums + a @ b.swapaxes(-1, -2)
+    if sums.size == 0:
+        return sums
+
+    # NumPy is fastest along the last axis, so the longer side goes there.
+    view = sums
+    if a.shape[-2] > b.shape[-2]:
+        a, b, view = b, a, sums.swapaxes(-1, -2)
+    a, b = (np.broadcast_to(side, (*batch, *side.shape[-2:])) for side in (a, b))
+    width = min(b.shape[-2], _SUMS_AT_ONCE)
+    height = max(1, _SUMS_AT_ONCE * a.shape[-2] * b.shape[-2] // (sums.size * width))
+    for left in range(0, b.shape[-2], width):
+        columns = _Operand(b[..., None, left : left + width, :], lowest)
+        for top in range(0, a.shape[-2], height):
+            rows = _Operand(a[..., top : top + height, None, :], lowest)
+            part = view[..., top : top + height, left : left + width]
+            part[...] = _chain(rows, columns, np.ascontiguousarray(part))
+    return sums
+
+
+class _Operand:
+    """One side of the products, with k first and each value's exponent beside it."""
+
+    def __init__(self, values: np.ndarray, lowest: int) -> None:
+        self.values = np.ascontiguousarray(np.moveaxis(values, -1, 0))
+        self.exponents = _exponents(self.values, lowest)
+        self.finite = self.exponents.max(initial=0) < 128
+
+
+def _exponents(values: np.ndarray, lowest: int) -> np.ndarray:
+    """floor(log2 |value|), at least `lowest`; 128 if not finite, and far below all for zero."""
+    exponents = np.empty(values.shape, np.int16)
+    np.right_shift(values.view(np.int32), 23, out=exponents, casting="unsafe")
+    exponents &= 0xFF
+    exponents -= 127
+    exponents.clip(np.int16(lowest), np.int16(128), out=exponents)
+    exponents += (values == 0) * np.int16(2 * _NO_EXPONENT)
+    return exponents
+
+
+def _chain(a: _Operand, b: _Operand, sums: np.ndarray) -> np.ndarray:
+    for k in range(0, len(a.values), STEP):
+        step = slice(k, k + STEP)
+        top = (a.exponents[step] + b.exponents[step]).max(axis=0)
+        top = np.maximum(top, _exponents(sums, -126))
+        shift = _KEPT_BITS - top.clip(np.int16(_LOWEST_TOP), np.int16(256)).astype(np.int64)
+        to_units = ((shift + 1023) << 52).view(np.float64)
+
+        # float32 is twice as fast, and holds all that matters unless the exponents are extreme.
+        extreme = (np.abs(top) > 100) & (top > _NO_EXPONENT)
+        moderate = a.finite and b.finite and not extreme.any()
+        products = np.multiply(a.values[step], b.values[step], dtype=F32 if moderate else float)
+        plain = None if moderate else products.sum(axis=0) + sums
+        products *= to_units.clip(0, 2.0**127).astype(F32) if moderate else to_units
+        terms = products.astype(np.int32)  # truncates; 16 terms stay below 2^31
+        total = (terms.sum(axis=0, dtype=np.int32) + np.trunc(sums * to_units)) / to_units
+        sums = _truncate(total if plain is None else np.where(np.isfinite(plain), total, plain))
+    return sums
+
+
+def _truncate(values: np.ndarray) -> np.ndarray:
+    """Round float64 toward zero to float32, except that overflow gives infinity and zero is +0."""
+    nearest = values.astype(F32)
+    sizes = np.abs(values)
+    nearest.view(np.int32)[...] -= (np.abs(nearest) > sizes) & (sizes < 2.0**128)
+    return nearest + np.float32(0)

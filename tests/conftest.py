@@ -1,0 +1,38 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from metrale import runtime
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--record-digests",
+        metavar="FILE",
+        help="on an H100, write the digests of the kernels' outputs to FILE",
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not runtime.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the twin, and on the kernel."""
+    return request.param
+
+
+@pytest.fixture
+def cp():
+    return runtime.cupy()

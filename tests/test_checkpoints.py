@@ -1,0 +1,159 @@
+import hashlib
+import json
+import mmap
+import shutil
+
+import huggingface_hub
+import numpy as np
+import pytest
+from helpers import DATA, assert_same_bytes, gaussian
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.numpy import save_file
+
+from metrale import checkpoints
+from metrale.checkpoints import CheckpointError
+from metrale.reference.floats import BF16, E4M3, F16, F32
+
+TENSORS = {
+    "a.weight": gaussian(0, 4, 32),
+    "b.weight": gaussian(1, 3, 16, dtype=F16),
+    "scalar": np.array(2.5, F32),
+    "nothing": np.zeros((0, 3), np.int64),
+}
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    shard_of = {name: SHARDS[index % 2] for index, name in enumerate(TENSORS)}
+    for shard in SHARDS:
+        save_file({n: t for n, t in TENSORS.items() if shard_of[n] == shard}, tmp_path / shard)
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": shard_of}, indent=1))
+    (tmp_path / "config.json").write_text(json.dumps({"name": "café"}, indent=1))
+    return tmp_path
+
+
+def assert_holds_the_tensors(checkpoint):
+    assert set(checkpoint) == set(TENSORS)
+    for name, tensor in TENSORS.items():
+        assert_same_bytes(checkpoint[name], tensor)
+
+
+def test_one_file_or_its_folder(tmp_path):
+    save_file(TENSORS, tmp_path / "Weights.SafeTensors")
+    assert_holds_the_tensors(checkpoints.load(tmp_path / "Weights.SafeTensors"))
+    assert_holds_the_tensors(checkpoints.load(str(tmp_path)))
+
+
+def test_shards_with_and_without_an_index(sharded):
+    assert_holds_the_tensors(checkpoints.load(sharded))
+    (sharded / INDEX).unlink()
+    assert_holds_the_tensors(checkpoints.load(sharded))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it(sharded, encoding):
+    for file in sharded.glob("*.json"):
+        file.write_text(file.read_text(), encoding=encoding, newline="\r\n")
+    checkpoint = checkpoints.load(sharded)
+    assert_holds_the_tensors(checkpoint)
+    assert checkpoint.config == {"name": "café"}
+
+
+def test_tensors_are_mapped_and_read_only(sharded):
+    owner = tensor = checkpoints.load(sharded)["a.weight"]
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    assert isinstance(owner, mmap.mmap)
+    assert not tensor.flags.writeable
+
+
+def test_a_hub_name_is_downloaded(sharded, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda name, **_: asked.append(name) or str(sharded)
+    )
+    assert_holds_the_tensors(checkpoints.load("someone/model"))
+    with pytest.raises(CheckpointError, match="does not exist"):
+        checkpoints.load("./someone/model")
+    assert asked == ["someone/model"]
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+@pytest.mark.parametrize("shard", SHARDS)
+def test_a_missing_shard_is_named(sharded, has_index, shard):
+    (sharded / shard).unlink()
+    if not has_index:
+        (sharded / INDEX).unlink()
+    with pytest.raises(CheckpointError, match=f"{shard} is missing"):
+        checkpoints.load(sharded)
+
+
+@pytest.mark.parametrize(
+    ("index", "message"),
+    [
+        ('{"weight_map": {"a.weight": "../other.safetensors"}}', "outside its folder"),
+        (json.dumps({"weight_map": {"absent": SHARDS[0]}}), "lacks absent"),
+        ("{}", "no weight_map"),
+        ("[]", "no JSON object"),
+        ("{", "cannot be read as JSON"),
+    ],
+)
+def test_a_bad_index_is_refused(sharded, index, message):
+    (sharded / INDEX).write_text(index)
+    with pytest.raises(CheckpointError, match=message):
+        checkpoints.load(sharded)
+
+
+@given(share=st.floats(0, 0.999))
+def test_a_truncated_file_is_refused(sharded, share):
+    whole = (sharded / SHARDS[0]).read_bytes()
+    (sharded / "cut").write_bytes(whole[: int(share * len(whole))])
+    with pytest.raises(CheckpointError, match="cut is not a whole"):
+        checkpoints.load(sharded / "cut")
+
+
+def test_a_folder_without_tensors_is_refused(tmp_path):
+    (tmp_path / "pytorch_model.bin").write_bytes(b"never opened")
+    with pytest.raises(CheckpointError, match=r"no \.safetensors"):
+        checkpoints.load(tmp_path)
+
+
+def test_a_tensor_in_two_files_is_refused(sharded):
+    (sharded / INDEX).unlink()
+    shutil.copy(sharded / SHARDS[0], sharded / "copy.safetensors")
+    with pytest.raises(CheckpointError, match="is in both"):
+        checkpoints.load(sharded)
+
+
+@pytest.mark.parametrize(("vendor", "dtype"), [("modelopt", F32), ("compressed-tensors", BF16)])
+def test_the_vendors_checkpoints_decode_as_the_vendors_do(vendor, dtype):
+    checkpoint = checkpoints.load(DATA / "checkpoints" / vendor)
+    expected = np.load(DATA / "checkpoints" / vendor / "expected.npz")
+    assert set(expected["modules"]) < set(checkpoint.modules())
+    for module, digest in zip(expected["modules"], expected["sha256"], strict=True):
+        values = checkpoint.weight(module).dequantize(dtype=dtype).astype(F32) + np.float32(0)
+        assert hashlib.sha256(values.tobytes()).hexdigest() == digest
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q.weight_scale": np.full((2, 1), np.nan, E4M3)}, r"q\.weight_scale holds a NaN"),
+        ({"q.weight_scale": np.ones((1, 2), E4M3)}, r"q: .*scales has shape"),
+        ({"q.weight_scale": None}, r"q\.weight_scale is missing"),
+        ({"q.weight_scale_2": None}, "q has neither"),
+        ({"q.pre_quant_scale": np.ones(16, F32)}, r"q\.pre_quant_scale .* not applied"),
+    ],
+)
+def test_an_unusable_nvfp4_layer_is_named(tmp_path, change, message):
+    layer = {
+        "q.weight": np.zeros((2, 8), np.uint8),
+        "q.weight_scale": np.ones((2, 1), E4M3),
+        "q.weight_scale_2": np.array(1, F32),
+    } | change
+    save_file({n: t for n, t in layer.items() if t is not None}, tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match=message):
+        checkpoints.load(tmp_path).weight("q")

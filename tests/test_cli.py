@@ -1,0 +1,133 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import DATA, gaussian
+from safetensors.numpy import save_file
+from typer.testing import CliRunner
+
+from metrale import bench, check, gemm, runtime
+from metrale.cli import app
+
+
+def metrale(*arguments, gpu=True):
+    environment = os.environ if gpu else os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "metrale", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+
+@pytest.fixture
+def model(tmp_path):
+    tensors = {f"model.layers.{i}.mlp.up.weight": gaussian(i, 64, 256) for i in range(3)}
+    tensors["model.layers.0.odd.weight"] = gaussian(0, 8, 24)
+    tensors["model.embed_tokens.weight"] = gaussian(0, 8, 32)
+    tensors["model.norm.weight"] = gaussian(0, 32)
+    save_file(tensors, tmp_path / "model.safetensors")
+    return tmp_path
+
+
+def test_check_on_the_seeded_layers():
+    run = metrale("check", "--json")
+    report = json.loads(run.stdout)
+    assert run.returncode == 0
+    assert report["same_bytes"] is (True if runtime.is_available() else None)
+    assert len(report["kinds"]) == 4
+    for kind in report["kinds"]:
+        assert 0.07 < kind["weight_error"] <= 0.083
+        assert 0 < kind["product_error"] < 2.0**-8
+        assert (kind["us"] is not None) == runtime.is_available()
+
+
+def test_check_without_a_gpu_says_so(model):
+    run = metrale("check", model, gpu=False)
+    assert run.returncode == 0
+    assert "No GPU was used" in run.stdout
+    assert [line.split()[:3] for line in run.stdout.splitlines()[2:3]] == [
+        ["mlp.up", "3", "64x256"]
+    ]
+    assert "embed" not in run.stdout
+    assert "Skipped model.layers.0.odd" in run.stderr
+    assert "3/3" in run.stderr
+
+
+@pytest.mark.parametrize("vendor", ["modelopt", "compressed-tensors"])
+def test_check_takes_quantised_layers_as_they_are(vendor):
+    run = CliRunner().invoke(app, ["check", str(DATA / "checkpoints" / vendor), "--json"])
+    errors = {kind["kind"]: kind["weight_error"] for kind in json.loads(run.stdout)["kinds"]}
+    assert run.exit_code == 0
+    assert errors.pop("lm_head") > 0
+    assert list(errors.values()) == [None] * 7
+
+
+@pytest.mark.gpu
+def test_check_fails_on_one_wrong_bit(model, monkeypatch):
+    def one_bit_off(x, w, real=gemm.linear, **options):
+        y = real(x, w, **options)
+        if isinstance(y, np.ndarray):
+            y.view(np.uint16)[0, 5] ^= 1
+        return y
+
+    monkeypatch.setattr(check.gemm, "linear", one_bit_off)
+    run = CliRunner().invoke(app, ["check", str(model)])
+    assert run.exit_code == 1
+    assert "model.layers.2.mlp.up: product" in run.stdout
+
+
+def test_names_from_a_file_stay_text(tmp_path):
+    broken = gaussian(0, 4, 16)
+    broken[0, 0] = np.nan
+    save_file({"[red]\x1b[2Jname.weight": broken}, tmp_path / "model.safetensors")
+    run = metrale("check", tmp_path, gpu=False)
+    assert "\x1b" not in run.stdout + run.stderr
+    assert r"[red]\x1b[2Jname" in run.stdout
+    assert "NaN" not in metrale("check", tmp_path, "--json", gpu=False).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "/no/such/folder"], "/no/such/folder does not exist"),
+        (["check", "--recipe", "best"], "'best'"),
+        (["bench", "nothing-like-it"], "no case matches"),
+        (["bench", "twin.best/n16/k16"], "'best'"),
+        (["bench", "gemv"], "need a GPU"),
+    ],
+)
+def test_errors_are_plain(arguments, message):
+    run = metrale(*arguments, gpu=False)
+    assert run.returncode == 2
+    assert message in run.stderr
+    assert "Traceback" not in run.stderr
+
+
+def test_bench_filters():
+    assert bench.select([]) == bench.NAMES
+    assert bench.select(["w4a4", "gemm.w4a4/m1/"]) == [n for n in bench.NAMES if "w4a4" in n]
+    assert bench.select(["gemv*m16/n576"]) == ["gemv.w4a16/m16/n576/k1536"]
+    assert bench.select(["gemm.bf16/m7/n9/k24"]) == ["gemm.bf16/m7/n9/k24"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "twin.w4a4/m2/n64/k64",
+        "twin.search/n64/k64",
+        pytest.param("gemm.w4a4/m40/n64/k64", marks=pytest.mark.gpu),
+        pytest.param("quantize.single-level/n64/k64", marks=pytest.mark.gpu),
+        pytest.param("eager.bf16/m1/n64/k64", marks=pytest.mark.gpu),
+    ],
+)
+def test_bench_reports_a_case(name):
+    (result,) = json.loads(CliRunner().invoke(app, ["bench", name, "--json"]).stdout)
+    assert result["case"] == name
+    assert result["us"] > 0
+
+
+def test_doctor_agrees_with_the_runtime():
+    findings = json.loads(metrale("doctor", "--json").stdout)
+    assert findings["metrale"]["ok"]
+    assert findings["kernels"]["ok"] == runtime.is_available()
+    assert "the kernels do not" in metrale("doctor", gpu=False).stdout

@@ -1,0 +1,164 @@
+"""The plans, and each kernel variant against the twin."""
+
+import numpy as np
+import pytest
+from helpers import (
+    A100,
+    any_tensor,
+    assert_is_product,
+    assert_same_bytes,
+    both_architectures,
+    gaussian,
+    on,
+    planned_for,
+    revealing_bias,
+    wild,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from metrale import gemm, nvfp4, reference
+from metrale.gemm import on_gpu
+from metrale.reference import H100, Gpu
+from metrale.reference.floats import BF16, F16
+from metrale.reference.gemm import FewRows, ManyRows, Teamwork, plan
+
+gpus = st.builds(Gpu, st.sampled_from([80, 89, 90, 90, 120]), st.integers(1, 200))
+sizes = st.integers(1, 300) | st.integers(1, 1 << 18)
+
+
+@settings(max_examples=300)
+@given(m=sizes, n=sizes, k=sizes, nvfp4=st.booleans(), gpu=gpus)
+def test_a_plan_sums_each_chunk_once_within_its_limits(m, n, k, nvfp4, gpu):
+    cut = plan(m, n, k, nvfp4=nvfp4, gpu=gpu)
+    assert sorted(chunk for chain in cut.chains(k) for chunk in chain) == list(range(-(-k // 64)))
+    if isinstance(cut, FewRows):
+        assert cut.strips * cut.ways <= 14
+        assert gpu.is_hopper or cut.splits == 1
+    else:
+        assert gpu.is_hopper
+        assert cut.splits == 1 or cut.splits * cut.patches(m, n) <= gpu.sms
+        assert cut.workspace_bytes(m, n) <= gpu.sms * 128 * 1024
+
+
+@given(n=sizes, k=sizes, nvfp4=st.booleans(), gpu=gpus)
+def test_a_token_gets_the_same_sum_in_any_small_batch(n, k, nvfp4, gpu):
+    assert len({plan(m, n, k, nvfp4=nvfp4, gpu=gpu)[1:] for m in range(1, 17)}) == 1
+
+
+def test_the_order_of_summation_shows_in_the_bytes():
+    x, w = wild(0, 2, 4096), any_tensor(1, 64, 4096)
+    bias = revealing_bias(x, w)
+    hopper, portable = (reference.gemm.linear(x, w, bias=bias, gpu=gpu) for gpu in (H100, A100))
+    assert np.count_nonzero(hopper != portable) > 16
+
+
+def assert_kernel_equals_twin(x, w):
+    out = on("cuda", np.full((len(x), len(w)), np.nan, x.dtype))
+    bias = revealing_bias(on("cuda", x), on("cuda", w))
+    gemm.linear(on("cuda", x), on("cuda", w), bias=on("cuda", bias), out=out)
+    assert_same_bytes(out, gemm.linear(x, w, bias=bias))
+
+
+@pytest.mark.gpu
+@both_architectures
+@pytest.mark.parametrize("is_tiled", [True, False])
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@settings(max_examples=15)
+@given(
+    m=st.integers(1, 40) | st.integers(1, 600),
+    n=st.integers(1, 700),
+    blocks=st.integers(1, 70),
+    sms=st.sampled_from([2, 5, 132]),
+)
+def test_kernel_equals_twin(gpu, is_tiled, dtype, m, n, blocks, sms):
+    k = 16 * blocks
+    w = any_tensor(1, n, k) if is_tiled else wild(1, n, k, exponents=(-12, 0))
+    with planned_for(gpu._replace(sms=sms), "cuda"):
+        assert_kernel_equals_twin(wild(0, m, k, dtype=dtype), w)
+
+
+@pytest.fixture
+def force_plan(monkeypatch):
+    def force(cut):
+        on_gpu._prepare.cache_clear()
+        for module in (on_gpu, reference.gemm.twin):
+            monkeypatch.setattr(module, "plan", lambda *_, **__: cut)
+
+    yield force
+    on_gpu._prepare.cache_clear()
+
+
+PATCHES = [(tokens, 2, 1) for tokens in range(32, 257, 32)]
+PATCHES += [(t, groups, tiles) for t in (32, 96, 128) for groups, tiles in [(1, 1), (3, 1), (2, 2)]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("patch", PATCHES, ids=str)
+@pytest.mark.parametrize("is_tiled", [True, False])
+def test_each_patch_with_each_teamwork(force_plan, patch, is_tiled):
+    m, k = patch[0] + 5, 1040
+    # With few SMs a block runs several jobs. 523 rows leave y's tokens unaligned.
+    for n, splits, teamwork, sms in [
+        (520, 1, Teamwork.ALONE, 2),
+        (523, 1, Teamwork.SHARE_X, 2),
+        (264, 2, Teamwork.HALVE_K, 132),
+        (261, 5, Teamwork.WORKSPACE, 132),
+    ]:
+        force_plan(ManyRows(*patch, splits, teamwork))
+        w = any_tensor(1, n, k) if is_tiled else wild(1, n, k)
+        with planned_for(Gpu(90, sms), "cuda"):
+            assert_kernel_equals_twin(wild(0, m, k), w)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cut", [(1, 8, 8), (1, 4, 4), (3, 4, 2), (5, 2, 2), (7, 2, 1), (8, 1, 1)])
+def test_each_cut_of_few_rows(force_plan, cut):
+    for m, tokens in [(1, 1), (3, 8), (15, 16)]:
+        force_plan(FewRows(tokens, *cut))
+        with planned_for(H100, "cuda"):
+            assert_kernel_equals_twin(wild(0, m, 8208), any_tensor(1, 300, 8208))
+
+
+@pytest.mark.gpu
+@both_architectures
+@pytest.mark.parametrize(
+    ("m", "n", "k", "kind"),
+    [
+        (1, 70000, 65536, "nvfp4"),
+        (40, 70000, 65536, "nvfp4"),
+        (2, 40000, 65536, "bf16"),
+        (40, 40000, 65536, "bf16"),
+        (70000, 40, 32768, "nvfp4"),
+        (70000, 40, 32768, "w4a4"),
+        (40000, 70008, 32, "nvfp4"),
+        (2200000, 8, 16, "nvfp4"),
+    ],
+)
+def test_sizes_past_two_to_the_31(cp, gpu, m, n, k, kind):
+    if cp.cuda.Device().mem_info[0] < 16 << 30:
+        pytest.skip("needs 16 GiB of GPU memory")
+
+    def repeated(seed, rows):
+        """Row i is row i % 61 of a small matrix, so a wrapped offset finds other values."""
+        small = gaussian(seed, 61, k)
+        return small, cp.asarray(small.view(np.uint16))[cp.arange(rows) % 61].view(BF16)
+
+    (small_x, x), (small_w, w) = repeated(0, m), repeated(1, n)
+    rule = {"recipe": "modelopt", "amax": 6}
+    if kind != "bf16":
+        small_w, w = nvfp4.quantize(small_w, **rule), nvfp4.quantize(w, **rule)
+        assert_same_bytes(w[n - 1], small_w[(n - 1) % 61])
+    options = {"x_recipe": "modelopt", "x_amax": 6} if kind == "w4a4" else {}
+    with planned_for(gpu, "cuda"):
+        y = gemm.linear(x, w, **options).view(np.uint16)
+
+    corner = y[:61, :61]
+    small_x = nvfp4.quantize(small_x, **rule) if options else small_x
+    assert_is_product(corner.get().view(BF16), small_x[: len(corner)], small_w[: corner.shape[1]])
+    expected = corner[:, cp.arange(n) % 61]
+    for start in range(0, m, 1 << 28 if n < 100 else 4096):
+        part = y[start : start + (1 << 28 if n < 100 else 4096)]
+        assert (part == expected[cp.arange(start, start + len(part)) % 61]).all()
+    del x, w, y, corner, part
+    cp.get_default_memory_pool().free_all_blocks()
