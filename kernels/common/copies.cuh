@@ -13,7 +13,8 @@ struct alignas(64) TensorMap { u8 opaque[128]; };
 
 #if HOPPER
 #define COPY_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define BOX_OPERANDS "r"(destination), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(shared_address(&landed))
+#define BOX_OPERANDS \
+  "r"(destination), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(shared_address(&landed))
 
 // Data that is read once should leave the L2 cache first, rather than push out what is reused.
 // Any cache hint slows copies that many blocks make of the same data, so those carry none.
@@ -29,7 +30,8 @@ DEVICE void copy_box(u32 destination, const TensorMap& map, int3 corner, Barrier
 
 // The same, to that place and barrier in each block of the cluster whose bit is set.
 DEVICE void multicast_box(u32 destination, const TensorMap& map, int3 corner, Barrier& landed, u16 blocks) {
-  asm volatile(COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::BOX_OPERANDS, "h"(blocks) : "memory");
+  asm volatile(COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               ::BOX_OPERANDS, "h"(blocks) : "memory");
 }
 
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }

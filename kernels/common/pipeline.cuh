@@ -40,12 +40,6 @@ DEVICE u32 nanoseconds() {
   return now;
 }
 
-// For short pauses; a long one means that the clock was set, and is skipped.
-DEVICE void sleep_until(u32 due) {
-  const u32 pause = due - nanoseconds();
-  if (pause < 10000) __nanosleep(pause);
-}
-
 // Like __syncthreads, among `threads` threads that name the same id (1 to 15).
 DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
@@ -63,7 +57,8 @@ struct Barrier {
 
 #if HOPPER
   DEVICE void arrive_expecting(u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                 ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
 #define POLL_BARRIER "mbarrier.try_wait"
 #else
@@ -89,7 +84,7 @@ struct RingPosition {
 
 // The barriers of a ring of shared-memory stages that producers fill and consumers drain.
 struct Ring {
-  static constexpr int MAX_STAGES = 24;
+  static constexpr int MAX_STAGES = 16;
   Barrier filled[MAX_STAGES], drained[MAX_STAGES];
 
   // A warp's lanes would take turns at this, so the slots are spread over the warps instead.

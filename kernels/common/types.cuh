@@ -90,7 +90,8 @@ template <class Float, int COUNT> struct alignas(16) Floats {
 
   DEVICE float get(int i) const {
     if constexpr (sizeof(Float) == 4) return __uint_as_float(words[i]);
-    else if constexpr (is_same<Float, BF16>) return __uint_as_float(i % 2 ? words[i / 2] & 0xFFFF0000 : words[i / 2] << 16);
+    else if constexpr (is_same<Float, BF16>)
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xFFFF0000 : words[i / 2] << 16);
     else return to_float(Float{u16(words[i / 2] >> i % 2 * 16)});
   }
 

@@ -15,10 +15,16 @@ DEVICE u64 describe_rows(u32 address) {
 // Needed between writing a register and a wgmma that reads it.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int LEFT> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory"); }
+template <int LEFT> DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
+}
 
-template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int KEPT> DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT));
+}
+template <int KEPT> DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(KEPT));
+}
 
 // Stores the transposes of two 8x8 matrices. Lane 8i + r gives the address of row r of result i.
 DEVICE void store_transposed(u32 row_address, u32 first, u32 second) {
@@ -27,18 +33,17 @@ DEVICE void store_transposed(u32 row_address, u32 first, u32 second) {
 }
 
 // The instruction names each sum, so each width needs its own list.
-#define SUMS_8 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define SUMS_16 SUMS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define SUMS_32 SUMS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SUMS_48 SUMS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define SUMS_64 SUMS_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define SUMS_80 SUMS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define SUMS_96 SUMS_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define SUMS_112 SUMS_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
-#define SUMS_128 SUMS_112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define SUMS_128 SUMS_112 ", %112, %113, %114, %115, %116, %117, %118, %119" \
+                          ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define BIND_FOUR(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define BIND_SIXTEEN(i) BIND_FOUR(i), BIND_FOUR(i + 1), BIND_FOUR(i + 2), BIND_FOUR(i + 3)
-#define BIND_8 BIND_FOUR(0), BIND_FOUR(1)
 #define BIND_16 BIND_SIXTEEN(0)
 #define BIND_32 BIND_16, BIND_SIXTEEN(4)
 #define BIND_48 BIND_32, BIND_SIXTEEN(8)
@@ -59,8 +64,7 @@ DEVICE void store_transposed(u32 row_address, u32 first, u32 second) {
   }
 
 template <class Half, int COLUMN_TILES> DEVICE void wgmma(float (&sums)[COLUMN_TILES][4], const u32 (&a)[4], u64 b) {
-  static_assert(COLUMN_TILES == 2 || (COLUMN_TILES % 4 == 0 && COLUMN_TILES <= 32), "no instruction of this width below");
-  WGMMA(16, 8, "{%8, %9, %10, %11}, %12")
+  static_assert(COLUMN_TILES % 4 == 0 && COLUMN_TILES <= 32, "no instruction of this width below");
   WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
   WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
   WGMMA(96, 48, "{%48, %49, %50, %51}, %52")

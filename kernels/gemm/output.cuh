@@ -8,7 +8,9 @@ struct RowTerms {
   float multiplier, bias;
 
   DEVICE float apply(float sum) const { return fmaf(sum, multiplier, bias); }
-  DEVICE RowTerms of_lane(int lane) const { return {__shfl_sync(ALL_LANES, multiplier, lane), __shfl_sync(ALL_LANES, bias, lane)}; }
+  DEVICE RowTerms of_lane(int lane) const {
+    return {__shfl_sync(ALL_LANES, multiplier, lane), __shfl_sync(ALL_LANES, bias, lane)};
+  }
 };
 
 template <class Half> struct Output {
@@ -38,7 +40,8 @@ template <class Half> struct Output {
 struct Partials {
   u32 token_tiles, row_tiles;
 
-  DEVICE Partials(u32 tokens, u32 rows) : token_tiles(ceil_div(tokens, MMA_COLUMNS)), row_tiles(ceil_div(rows, TILE_ROWS)) {}
+  DEVICE Partials(u32 tokens, u32 rows)
+      : token_tiles(ceil_div(tokens, MMA_COLUMNS)), row_tiles(ceil_div(rows, TILE_ROWS)) {}
   DEVICE u32 index(int split, int token_tile, int row_tile) const {
     return ((split * token_tiles + token_tile) * row_tiles + row_tile) * WARP + lane_id();
   }

@@ -17,7 +17,8 @@ template <class Stored, class Half> struct WeightTile {
 
   struct Lane {
     u32 row;
-    DEVICE explicit Lane(u32 tile) : row(opaque(tile + swizzled_offset(lane_id() % TILE_ROWS, lane_id() / TILE_ROWS))) {}
+    DEVICE explicit Lane(u32 tile)
+        : row(opaque(tile + swizzled_offset(lane_id() % TILE_ROWS, lane_id() / TILE_ROWS))) {}
   };
 
   u32 row;

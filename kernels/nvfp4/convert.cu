@@ -31,7 +31,8 @@ template <class Use> DEVICE void read_blocks(const Tile* tiles, i64 first_row, i
   }
 }
 
-extern "C" __global__ void unpack(const Tile* tiles, uint2* codes, u8* scales, i64 first_row, i64 end_row, int columns) {
+extern "C" __global__ void unpack(const Tile* tiles, uint2* codes, u8* scales, i64 first_row, i64 end_row,
+                                  int columns) {
   read_blocks(tiles, first_row, end_row, columns, [&](const Block& block, i64, i64 index) {
     u32 words[2] = {};
 #pragma unroll

@@ -22,7 +22,8 @@ extern "C" __global__ void find_amax(const Source* x, u32* amax, i64 blocks) {
 
 // A warp takes both tiles of a strip's chunk, and starts all its loads before any arithmetic.
 extern "C" __global__ void __launch_bounds__(256, 4)
-    quantize(const Source* __restrict__ x, Tile* tiles, float* global_scale, ScaleSource source, i64 rows, int columns) {
+    quantize(const Source* __restrict__ x, Tile* tiles, float* global_scale, ScaleSource source, i64 rows,
+             int columns) {
   const u32 first_tile = u32(thread_in_grid() / WARP) * STRIP_TILES;
   const auto place_of = [&](int tile) { return BlockPlace(first_tile + tile, max(columns, 1)); };
   Source sources[STRIP_TILES][2];
@@ -40,7 +41,8 @@ extern "C" __global__ void __launch_bounds__(256, 4)
     Block blocks[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; half++)
-      if (place_of(tile).is_inside(half, rows, columns)) blocks[half] = quantize_block<RECIPE>(sources[tile][half], global);
+      if (place_of(tile).is_inside(half, rows, columns))
+        blocks[half] = quantize_block<RECIPE>(sources[tile][half], global);
     place_of(tile).store(tiles, blocks);
   }
 }
@@ -50,11 +52,12 @@ extern "C" __global__ void __launch_bounds__(256, 4)
 extern "C" __global__ void round_values(const Source* x, Source* rounded, float* global_scale, ScaleSource source,
                                         i64 blocks) {
   let_next_kernel_start();
+  float global = source.on_device ? 0 : source.global_scale<RECIPE<ELEMENT>>();
   wait_for_earlier_kernels();
   const i64 index = thread_in_grid();
   Source values;
   if (index < blocks) values = x[index];
-  const float global = source.global_scale<RECIPE<ELEMENT>>();
+  if (source.on_device) global = source.global_scale<RECIPE<ELEMENT>>();
   if (index == 0) *global_scale = global;
   if (index >= blocks) return;
   rounded[index] = decode_block<ELEMENT>(quantize_block<RECIPE>(values, global), [](float scale) { return scale; });

@@ -43,12 +43,14 @@ extern "C" __global__ void transpose(const u8* __restrict__ source, u8* turned, 
 #pragma unroll
   for (int pass = 0; pass < SQUARE; pass += TRANSPOSE_THREADS / SQUARE) {
     const int slow = pass + threadIdx.x / SQUARE;
-    if (top + slow < rows && left + fast < columns) square[slow][fast] = source[start + (top + slow) * columns + left + fast];
+    if (top + slow < rows && left + fast < columns)
+      square[slow][fast] = source[start + (top + slow) * columns + left + fast];
   }
   __syncthreads();
 #pragma unroll
   for (int pass = 0; pass < SQUARE; pass += TRANSPOSE_THREADS / SQUARE) {
     const int slow = pass + threadIdx.x / SQUARE;
-    if (left + slow < columns && top + fast < rows) turned[start + (left + slow) * rows + top + fast] = square[fast][slow];
+    if (left + slow < columns && top + fast < rows)
+      turned[start + (left + slow) * rows + top + fast] = square[fast][slow];
   }
 }

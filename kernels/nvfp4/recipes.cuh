@@ -145,7 +145,8 @@ DEVICE Block quantize_block(const Floats<Source, BLOCK>& source, float global) {
   Block block;
   block.scale = Recipe<Source>::quantize(values, __uint_as_float(largest), global);
 #pragma unroll
-  for (int i = 0; i < BLOCK / 2; i++) block.pairs[i] = encode_pair<Recipe<Source>::TIES_DOWN>(values[2 * i], values[2 * i + 1]);
+  for (int i = 0; i < BLOCK / 2; i++)
+    block.pairs[i] = encode_pair<Recipe<Source>::TIES_DOWN>(values[2 * i], values[2 * i + 1]);
   return block;
 }
 

@@ -11,7 +11,8 @@ _COLD_BYTES = 300_000_000
 _MOST_SETS = 48
 _LEAST_CALLS = 16
 _REPLAYS, _WARM_REPLAYS = 9, 2
-_REST_SECONDS = 0.2
+# A busy GPU lowers its clock to stay within its power limit, so it rests between measurements.
+_REST_SECONDS, _REST_PER_WORK = 0.2, 3
 
 
 def input_sets(bytes_per_set: float) -> int:
@@ -34,7 +35,7 @@ def graph_microseconds(calls: Sequence[Callable[[], object]]) -> float:
         finally:
             graph = stream.end_capture()
         stream.synchronize()
-        time.sleep(_REST_SECONDS)  # so that the clock does not depend on what ran before
+        time.sleep(_REST_SECONDS)
         times = []
         for _ in range(_REPLAYS):
             start, end = cuda.Event(), cuda.Event()
@@ -43,6 +44,7 @@ def graph_microseconds(calls: Sequence[Callable[[], object]]) -> float:
             end.record()
             end.synchronize()
             times.append(cuda.get_elapsed_time(start, end) * 1e3 / len(calls))
+    time.sleep(_REST_PER_WORK * sum(times) * len(calls) / 1e6)
     return statistics.median(times[_WARM_REPLAYS:])
 
 

@@ -1,5 +1,7 @@
 """Launches kernels/gemm/few_rows."""
 
+from typing import NamedTuple
+
 from .. import runtime
 from ..reference import Gpu
 from ..reference.gemm.plans import CHUNK, NARROW_TOKENS, PLAIN_CHUNK_BYTES, STRIP_ROWS, FewRows
@@ -9,7 +11,23 @@ from .product import OUTPUT, Multiply, Product
 
 SOURCE = "gemm/few_rows/kernel.cu"
 _PARAMETERS = f"128s128sPP8i {OUTPUT}"
-KNOBS = dict(head=48, ahead=36, lead=48, pace=1.0, gate=1, cap=24)
+_KIB = 1024
+_LAUNCH_NS = 2000  # from the last block's signal until the next kernel has its places
+
+
+class _Timing(NamedTuple):
+    """Keeps memory busy from one kernel into the next. docs/kernels.md has the measurements."""
+
+    head: int
+    """Stages fetched while earlier kernels run. More would delay their end, and our first x."""
+    look_ahead: int
+    """Stages drawn into L2 once the ring is full, to bridge the wait for the first free slot."""
+    lead: int
+    """Stages left to copy when the next kernel may start."""
+    stage_ns: int = 0
+    """If set, no block runs faster than a stage in this time, its share of the peak bandwidth."""
+    deadline_ns: int = 0
+    """With stage_ns: the time at which even a slow block lets the next kernel start."""
 
 
 def shared_bytes(gpu: Gpu) -> int:
@@ -24,12 +42,11 @@ def defines(product: Product, plan: FewRows, room: int) -> dict[str, object]:
         "PLAN_WAYS": plan.ways,
         "PLAN_SPLITS": plan.splits,
         "SHARED_BYTES": room,
-        "CAP": KNOBS["cap"],
     }
 
 
 def prepare(product: Product, plan: FewRows) -> Multiply:
-    m, n, k, *_, device, gpu = product
+    m, n, k, device, gpu = product.m, product.n, product.k, product.device, product.gpu
     room = min(shared_bytes(gpu), runtime.real_gpu(device).shared_bytes(1))
     name = f"few_rows_{plan.tokens}"
     launch = runtime.Launch(
@@ -49,22 +66,29 @@ def prepare(product: Product, plan: FewRows) -> Multiply:
     return lambda x, w, output: launch(x_map(x), w_map(w), x, w, *sizes, *output)
 
 
-def _timing(product: Product, plan: FewRows) -> tuple[int, ...]:
+def _timing(product: Product, plan: FewRows) -> _Timing:
     weight_bytes = plan.ways * plan.strips * STRIP_ROWS * product.chunk_bytes
     stage_bytes = weight_bytes + plan.ways * plan.tokens * PLAIN_CHUNK_BYTES
-    blocks = plan.blocks(product.n)
-    stages = plan.stages(ceil_div(product.k, CHUNK))
-    is_paced = blocks <= product.gpu.sms and stages * weight_bytes > 200 * 1024
-    return (
-        max(1, round(KNOBS["head"] * 1024 / weight_bytes)),
-        round(KNOBS["ahead"] * 1024 / weight_bytes),
-        round(KNOBS["lead"] * 1024 / stage_bytes),
-        int(
-            KNOBS["pace"]
-            * is_paced
-            * blocks
-            * weight_bytes
-            / runtime.peak_bandwidth(product.device)
-        ),
-        KNOBS["gate"],
-    )
+    blocks, stages = plan.blocks(product.n), plan.stages(ceil_div(product.k, CHUNK))
+    if blocks > product.gpu.sms and not product.is_tiled:  # blocks overlap each other anyway
+        return _Timing(head=1, look_ahead=0, lead=1)
+
+    head = min(64 * _KIB // weight_bytes, stages // (3 if product.follows_rounding else 2))
+    look_ahead = round(24 * _KIB / weight_bytes)
+    if not product.is_tiled:
+        timing = _Timing(min(head, 48 * _KIB // weight_bytes), 1, 0)
+    elif stages * weight_bytes <= 96 * _KIB:
+        timing = _Timing(head, look_ahead, stages)
+    else:
+        timing = _Timing(head, look_ahead, round(40 * _KIB / stage_bytes) + stages // 32)
+    timing = timing._replace(head=max(1, timing.head))
+
+    # Some SMs get more bandwidth than others. If one runs empty before the next kernel starts, it
+    # is given two of that kernel's blocks, which then takes a quarter longer. Where arithmetic
+    # does not already hold the fast blocks back, a clock does.
+    is_memory_bound = plan.tokens <= 8 or not product.is_tiled
+    if blocks > product.gpu.sms or not is_memory_bound or stages * weight_bytes < 350 * _KIB:
+        return timing
+    stage_ns = int(blocks * weight_bytes / runtime.peak_bandwidth(product.device))
+    first_exit_ns = (stages - timing.head) * stage_ns
+    return timing._replace(stage_ns=stage_ns, deadline_ns=min(first_exit_ns - _LAUNCH_NS, 1 << 30))

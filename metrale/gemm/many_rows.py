@@ -16,6 +16,7 @@ _PARAMETERS = f"128s128s{OUTPUT}P7i i"
 _ADD_PARAMETERS = f"{OUTPUT} P i i i"
 _CONTROL_BYTES = 1024
 _MOST_STAGES = 12
+_SHORT_K = 4096
 _ADD_WARPS = 4
 
 
@@ -29,7 +30,7 @@ def defines(product: Product, plan: ManyRows) -> dict[str, object]:
 
 
 def prepare(product: Product, plan: ManyRows) -> Multiply:
-    m, n, k, *_, device, gpu = product
+    m, n, k, device, gpu = product.m, product.n, product.k, product.device, product.gpu
     sharers = 2 if plan.teamwork == Teamwork.SHARE_X else 1
     token_blocks = ceil_div(m, plan.tokens)
     teams = min(token_blocks * ceil_div(n, plan.rows * sharers), gpu.sms // sharers)
@@ -84,7 +85,10 @@ def _ring(product: Product, plan: ManyRows) -> tuple[int, int]:
     fixed = _CONTROL_BYTES + patch
     alone, beside_next = ((product.gpu.shared_bytes(blocks) - fixed) // stage for blocks in (1, 2))
     # A short kernel gains from leaving room for the next one to start, if its ring stays deep.
-    is_short = plan.patches(product.m, product.n) <= product.gpu.sms
+    is_short = (
+        plan.patches(product.m, product.n) <= product.gpu.sms
+        and product.k <= _SHORT_K * plan.splits
+    )
     if _is_small(plan) and is_short and beside_next >= 5 and patch:
         return min(beside_next, _MOST_STAGES), product.gpu.shared_bytes(2)
     return min(alone, _MOST_STAGES), product.gpu.shared_bytes(1)

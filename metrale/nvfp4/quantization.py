@@ -157,4 +157,8 @@ def _launch(
         RECIPE=reference.nvfp4.RECIPES[recipe].__name__,
         HOPPER=int(gpu.is_hopper),
     )
-    return runtime.Launch(kernel, blocks, _THREADS, dependent=name == "round_values")
+    if name != "round_values":
+        return runtime.Launch(kernel, blocks, _THREADS)
+    # A GEMM waits on this one, so a single token is spread over several SMs. Asking for shared
+    # memory keeps those SMs set up as the GEMM needs them.
+    return runtime.Launch(kernel, 4 * blocks, _THREADS // 4, shared_bytes=1, dependent=True)

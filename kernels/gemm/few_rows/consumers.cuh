@@ -24,7 +24,8 @@ template <class L> struct Consumer {
   DEVICE Addresses addresses() const {
     const typename L::Stage& stage = memory.stages[0];
     const auto x = [&](int half) {
-      return opaque(shared_address(stage.x[way]) + swizzled_offset(lane_id() % 8 % L::TOKENS, 4 * half + lane_id() / 8));
+      const int token = lane_id() % 8 % L::TOKENS, piece = 4 * half + lane_id() / 8;
+      return opaque(shared_address(stage.x[way]) + swizzled_offset(token, piece));
     };
     return {typename Weights::Lane(shared_address(stage.weights[way][strip])), {x(0), x(1)},
             in_shared<Ring>(uniform(shared_address(&memory.ring)))};

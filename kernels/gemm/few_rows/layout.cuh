@@ -2,17 +2,14 @@
 #pragma once
 #include "gemm/weights.cuh"
 
+// When to copy, on Hopper. It changes no result. metrale/gemm/few_rows.py explains each field.
+struct Timing { int head, look_ahead, lead, stage_ns, deadline_ns; };
+
 struct Sources {
   TensorMap x_map, weight_map;  // on Hopper
   const u8 *x, *weights;        // elsewhere
   int tokens, rows, columns;
-
-  // When to copy, in stages. metrale/gemm/few_rows.py gives the reasons.
-  int head;        // fetched before earlier kernels have ended
-  int look_ahead;  // drawn into L2 once the ring is full
-  int lead;        // left to copy when the next kernel may start
-  int stage_ns;    // the least time for a stage, on average
-  int gate;
+  Timing timing;
 };
 
 template <class Activation, class Stored, int MOST_TOKENS, int BLOCK_STRIPS, int BLOCK_WAYS, int BLOCKS, int ROOM>
@@ -35,7 +32,7 @@ struct Layout {
   using Inbox = float[SPLITS * WAYS][STRIPS][OWN_TOKENS][STRIP_ROWS];
 
   static constexpr int STAGES_THAT_FIT = (ROOM - sizeof(Inbox) - 1024) / sizeof(Stage);
-  static constexpr int STAGES = STAGES_THAT_FIT < CAP ? STAGES_THAT_FIT : CAP;
+  static constexpr int STAGES = STAGES_THAT_FIT < Ring::MAX_STAGES ? STAGES_THAT_FIT : Ring::MAX_STAGES;
   static_assert(STAGES >= 1, "the plan's stage does not fit in shared memory");
 
   struct Memory {

@@ -44,34 +44,44 @@ template <class L> struct Producer {
   DEVICE void copy_weights() const {
     // An earlier kernel may be writing plain weights, so until it ends they only move to L2.
     // Tiles never change under a running kernel (see publish_tiles).
-    if (!IS_TILED) prefetch_weights(work.first_stage, from.head);
-    const int first_late = work.first_stage + (IS_TILED ? min(from.head, L::STAGES - 1) : 0);
+    if (!IS_TILED) prefetch_weights(work.first_stage, from.timing.head);
+    const int first_late = work.first_stage + (IS_TILED ? min(from.timing.head, L::STAGES - 1) : 0);
     for_each_stage([&](Stage& stage, Barrier& filled, int number) {
-      if (number == first_late) { if (IS_TILED && from.gate && L::STAGES > 1) memory.ring.wait_until_filled({}); else wait_for_earlier_kernels(); }
+      if (number == first_late) {
+        // The first stage's x, which everything waits for, must not queue behind more weights.
+        if (number > work.first_stage) memory.ring.wait_until_filled({});
+        else wait_for_earlier_kernels();
+      }
       if (is_elected()) {
         filled.arrive_expecting(sizeof(stage.weights));
         for_each_weight_box(number, [&](int3 corner, int way) {
           copy_box(shared_address(stage.weights[way]), from.weight_map, corner, filled, gridDim.y == 1);
         });
       }
-      if (number == work.first_stage + L::STAGES - 1) prefetch_weights(number + 1, from.look_ahead);
+      if (number == work.first_stage + L::STAGES - 1) prefetch_weights(number + 1, from.timing.look_ahead);
     });
   }
 
   // A stage is not filled until its x arrives, so this warp also sets the block's pace.
   DEVICE void copy_x() const {
+    const Timing& timing = from.timing;
     if (is_elected()) prefetch(from.x_map);
     wait_for_earlier_kernels();
-    u32 due = from.stage_ns ? nanoseconds() - (L::STAGES + from.look_ahead) * from.stage_ns : 0;
+    const u32 start = timing.stage_ns ? nanoseconds() : 0;
     for_each_stage([&](Stage& stage, Barrier& filled, int number) {
-      if (from.stage_ns && number % 4 == 0) sleep_until(due += 4 * from.stage_ns);
+      if (timing.stage_ns) {
+        const int elapsed = max(0, int(nanoseconds() - start));
+        const int due = (number + 1 - work.first_stage - timing.head) * timing.stage_ns;
+        if (elapsed > timing.deadline_ns) let_next_kernel_start();
+        if (elapsed < due) __nanosleep(due - elapsed);
+      }
       if (is_elected()) {
         filled.arrive_expecting(sizeof(stage.x));
         for_each_box(false, work.first_token, number, [&](int3 corner, int way) {
           copy_box(shared_address(stage.x[way]), from.x_map, corner, filled);
         });
       }
-      if (number + 1 + from.lead >= work.end_stage) let_next_kernel_start();
+      if (number + 1 + timing.lead >= work.end_stage) let_next_kernel_start();
     });
   }
 #else

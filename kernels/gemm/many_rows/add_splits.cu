@@ -3,10 +3,11 @@
 #include "gemm/output.cuh"
 #include "gemm/weights.cuh"
 
-extern "C" __global__ void add_splits(const Output<ELEMENT> output, const float4* workspace,
+extern "C" __global__ void add_splits(const Output<ELEMENT> output, const Vector<float, 4>* workspace,
                                       int tokens, int rows, int splits) {
   const Partials partials(tokens, rows);
-  const u32 tile = thread_in_grid() / WARP, token_tile = tile / partials.row_tiles, row_tile = tile % partials.row_tiles;
+  const u32 tile = thread_in_grid() / WARP;
+  const u32 token_tile = tile / partials.row_tiles, row_tile = tile % partials.row_tiles;
   const int row = row_tile * TILE_ROWS + lane_id() / 4, token = token_tile * MMA_COLUMNS + lane_id() % 4 * 2;
   wait_for_earlier_kernels();
   let_next_kernel_start();
@@ -19,7 +20,7 @@ extern "C" __global__ void add_splits(const Output<ELEMENT> output, const float4
     Vector<float, 4> parts[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++)
-      if (first + i < splits) parts[i] = reinterpret_cast<const Vector<float, 4>&>(workspace[partials.index(first + i, token_tile, row_tile)]);
+      if (first + i < splits) parts[i] = workspace[partials.index(first + i, token_tile, row_tile)];
 #pragma unroll
     for (int i = 0; i < AT_ONCE * 4; i++)
       if (first + i / 4 < splits) totals[i % 4] += parts[i / 4].at[i % 4];

@@ -11,7 +11,8 @@ struct DenseSchedule {
   bool shares_x;
   u32 index = blockIdx.y;
 
-  DEVICE DenseSchedule(const Operands<ELEMENT>& p, int band) : tokens(p.tokens), band(band), shares_x(p.teamwork == SHARE_X) {
+  DEVICE DenseSchedule(const Operands<ELEMENT>& p, int band)
+      : tokens(p.tokens), band(band), shares_x(p.teamwork == SHARE_X) {
     token_blocks = ceil_div(u32(tokens), PLAN_TOKENS);
     row_blocks = shares_x ? ceil_div(u32(p.rows), 2 * Loop::ROWS) : ceil_div(u32(p.rows), Loop::ROWS);
   }

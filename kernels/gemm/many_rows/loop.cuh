@@ -79,6 +79,8 @@ template <class Half, class Stored, int TOKENS, int GROUPS, int WARP_TILES> stru
     if (is_paired) arrive_in_cluster();
     Job job;
     const bool has_job = schedule.next(job);
+    if (!Weights::IS_TILED && has_job && warp == WARPS + 1 && is_elected())
+      for (int i = 0; i < 3; i++) prefetch_box(p.weights, weight_corner(job, first_chunk(job.split) + i));
     __syncthreads();
     if (is_paired) wait_for_cluster();
     if (!has_job) return wait_for_earlier_kernels();
@@ -100,7 +102,8 @@ template <class Half, class Stored, int TOKENS, int GROUPS, int WARP_TILES> stru
 
   // Calls copy(stage, chunk, barrier) for each chunk of each job, once its slot is free.
   // The first `early` chunks do not wait for earlier kernels.
-  template <class Schedule, class Copy> DEVICE RingPosition fill_ring(Schedule& schedule, Job& job, int early, u32 bytes, Copy copy) {
+  template <class Schedule, class Copy>
+  DEVICE RingPosition fill_ring(Schedule& schedule, Job& job, int early, u32 bytes, Copy copy) {
     const int first = first_chunk(job.split), end = first_chunk(job.split + 1);
     RingPosition at;
     do {
@@ -117,19 +120,26 @@ template <class Half, class Stored, int TOKENS, int GROUPS, int WARP_TILES> stru
     return at;
   }
 
+  DEVICE static int3 weight_corner(const Job& job, int chunk) {
+    if (Weights::IS_TILED) return {0, int(u32(job.weight_row) / STRIP_ROWS), chunk};
+    return {chunk * CHUNK, job.weight_row, 0};
+  }
+
   // An earlier kernel may be writing plain weights, but not tiles (see publish_tiles).
   template <class Schedule> DEVICE void copy_weights(Schedule schedule, Job job) {
-    fill_ring(schedule, job, Weights::IS_TILED ? HEAD_CHUNKS : 0, sizeof(Stage::weights), [&](Stage& stage, int chunk, Barrier& filled) {
-      const int3 corner = Weights::IS_TILED ? int3{0, int(u32(job.weight_row) / STRIP_ROWS), chunk} : int3{chunk * CHUNK, job.weight_row, 0};
-      copy_box(shared_address(stage.weights), p.weights, corner, filled, p.reads_weights_once);
-    });
+    const auto copy = [&](Stage& stage, int chunk, Barrier& filled) {
+      copy_box(shared_address(stage.weights), p.weights, weight_corner(job, chunk), filled, p.reads_weights_once);
+    };
+    fill_ring(schedule, job, Weights::IS_TILED ? HEAD_CHUNKS : 0, sizeof(Stage::weights), copy);
   }
 
   template <class Schedule> DEVICE void copy_x(Schedule schedule, Job job) {
-    const int offset = rank_in_cluster() * (TOKENS / 2);
+    const int offset = p.teamwork == SHARE_X ? rank_in_cluster() * (TOKENS / 2) : 0;
     RingPosition at = fill_ring(schedule, job, 0, sizeof(Stage::x), [&](Stage& stage, int chunk, Barrier& filled) {
-      if (p.teamwork != SHARE_X) copy_box(shared_address(stage.x), p.x, {chunk * CHUNK, job.first_token, 0}, filled);
-      else multicast_box(shared_address(stage.x) + offset * CHUNK_BYTES, p.x, {chunk * CHUNK, job.first_token + offset, 0}, filled, 0b11);
+      const u32 destination = shared_address(stage.x + offset * CHUNK_BYTES);
+      const int3 corner = {chunk * CHUNK, job.first_token + offset, 0};
+      if (p.teamwork == SHARE_X) multicast_box(destination, p.x, corner, filled, 0b11);
+      else copy_box(destination, p.x, corner, filled);
     });
     let_next_kernel_start();
     // The block must outlive its peer's last arrivals on its barriers.
@@ -171,7 +181,8 @@ template <class Half, class Stored, int TOKENS, int GROUPS, int WARP_TILES> stru
   // Two steps stay in flight while the next is decoded into registers of its own.
   DEVICE void multiply(Sums& sums, const typename Weights::Lane& lane, RingPosition& at, int chunks) {
     // A branch among the wgmmas would make the compiler wait for each one.
-    const u32 drained = address_in_block(control.ring.drained, p.teamwork == SHARE_X ? lane_id() % 2 : rank_in_cluster());
+    const int told = p.teamwork == SHARE_X ? lane_id() % 2 : rank_in_cluster();
+    const u32 drained = address_in_block(control.ring.drained, told);
     const bool reports = opaque(lane_id() <= (p.teamwork == SHARE_X));
     const auto release = [&](int slot) { arrive_if(reports && slot >= 0, drained + slot * sizeof(Barrier)); };
     int previous_slot = -1;
@@ -182,7 +193,8 @@ template <class Half, class Stored, int TOKENS, int GROUPS, int WARP_TILES> stru
       const u64 x = describe_rows(shared_address(stages[at.slot].x));
       Weights weights[WARP_TILES];
 #pragma unroll
-      for (int tile = 0; tile < WARP_TILES; tile++) weights[tile].load(lane, at.slot * sizeof(Stage) + tile * Weights::BYTES);
+      for (int tile = 0; tile < WARP_TILES; tile++)
+        weights[tile].load(lane, at.slot * sizeof(Stage) + tile * Weights::BYTES);
 #pragma unroll
       for (int step = 0; step < CHUNK_STEPS; step++) {
         u32 a[WARP_TILES][4];
@@ -224,8 +236,10 @@ template <class Half, class Stored, int TOKENS, int GROUPS, int WARP_TILES> stru
 #pragma unroll
     for (int t = 0; t < HALF; t++)
 #pragma unroll
-      for (int tile = 0; tile < WARP_TILES; tile++)
-        send_to_block(1 - SPLIT, &inbox[t][tile][threadIdx.x], as_vector(sums[tile][(1 - SPLIT) * HALF + t]), control.sums_landed);
+      for (int tile = 0; tile < WARP_TILES; tile++) {
+        const float4 theirs = as_vector(sums[tile][(1 - SPLIT) * HALF + t]);
+        send_to_block(1 - SPLIT, &inbox[t][tile][threadIdx.x], theirs, control.sums_landed);
+      }
     sync_threads(1, MULTIPLIERS);  // all warps have left the ring
     control.sums_landed.wait(0);
 #pragma unroll
@@ -243,7 +257,8 @@ template <class Half, class Stored, int TOKENS, int GROUPS, int WARP_TILES> stru
     const u32 corner = shared_address(patch + lane_id() % 8 * PATCH_PITCH + warp * WARP_ROWS + (lane_id() & 8));
 #pragma unroll
     for (int tile = 0; tile < WARP_TILES; tile++) {
-      const RowTerms upper = terms.of_lane(tile * TILE_ROWS + lane_id() / 4), lower = terms.of_lane(tile * TILE_ROWS + 8 + lane_id() / 4);
+      const int row = tile * TILE_ROWS + lane_id() / 4;
+      const RowTerms upper = terms.of_lane(row), lower = terms.of_lane(row + 8);
 #pragma unroll
       for (int t = 0; t < COUNT; t++) {
         const float(&sum)[4] = sums[tile][FIRST + t];
@@ -279,6 +294,7 @@ template <class Half, class Stored, int TOKENS, int GROUPS, int WARP_TILES> stru
     if (row >= rows || member >= TOKENS_AT_ONCE * PIECES) return;
 #pragma unroll 4
     for (int token = member / PIECES; token < job.tokens; token += TOKENS_AT_ONCE)
-      *reinterpret_cast<uint4*>(y + i64(token) * p.rows + row) = *reinterpret_cast<const uint4*>(patch + token * PATCH_PITCH + row);
+      reinterpret_cast<uint4&>(y[i64(token) * p.rows + row]) =
+          reinterpret_cast<const uint4&>(patch[token * PATCH_PITCH + row]);
   }
 };
