@@ -90,6 +90,7 @@ def force_plan(monkeypatch):
 
 
 PATCHES = [(tokens, 2, 1) for tokens in range(32, 257, 32)]
+PATCHES += [(192, 1, 1), (160, 3, 1), (192, 3, 1)]
 PATCHES += [(t, groups, tiles) for t in (32, 96, 128) for groups, tiles in [(1, 1), (3, 1), (2, 2)]]
 
 

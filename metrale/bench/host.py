@@ -34,13 +34,13 @@ def eager_linear(kind: str, m: int, n: int, k: int) -> Result:
 
 
 def first_linear(kind: str, m: int, n: int, k: int) -> Result:
-    """The first call of a new process whose kernel cache is empty."""
+    """The first call of a new process with an empty kernel cache, and with NVRTC's own turned off."""
     script = (
         f"from {__name__} import _linear_call, host_microseconds;"
         f"print(host_microseconds(_linear_call{kind, m, n, k}))"
     )
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"METRALE_CACHE_DIR": cache}
+        environment = os.environ | {"METRALE_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
         printed = subprocess.check_output([sys.executable, "-c", script], env=environment)
     return {"us": float(printed)}
 

@@ -7,18 +7,19 @@ from ..runtime import Boxes
 _STRIP_CHUNK_BYTES = STRIP_ROWS * TILED_CHUNK_BYTES
 
 
-def of_rows(rows: int, columns: int, box_rows: int) -> Boxes:
+def of_rows(rows: int, columns: int, box_rows: int, swizzled: bool = True) -> Boxes:
     """A 16-bit matrix, one chunk at a time."""
     pitch = 2 * columns
-    return Boxes(2, (columns, rows, 1), (pitch, pitch), (CHUNK, box_rows, 1), box_rows > 1)
+    return Boxes(2, (columns, rows, 1), (pitch, pitch), (CHUNK, box_rows, 1), swizzled)
 
 
 def of_chunks(rows: int, columns: int, box_rows: int, box_chunks: int) -> Boxes:
     """The same, several chunks at a time. A last, partial chunk would run into the next row."""
+    swizzled = box_rows > 1  # the chunks of a lone row are packed without one
     if columns % CHUNK:
-        return of_rows(rows, columns, box_rows)
+        return of_rows(rows, columns, box_rows, swizzled)
     sizes, box = (CHUNK, rows, columns // CHUNK), (CHUNK, box_rows, box_chunks)
-    return Boxes(2, sizes, (2 * columns, 2 * CHUNK), box, box_rows > 1)
+    return Boxes(2, sizes, (2 * columns, 2 * CHUNK), box, swizzled)
 
 
 def of_tiles(rows: int, columns: int, box_rows: int, box_chunks: int = 1) -> Boxes:

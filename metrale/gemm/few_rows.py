@@ -12,7 +12,7 @@ from .product import OUTPUT, Multiply, Product
 SOURCE = "gemm/few_rows/kernel.cu"
 _PARAMETERS = f"128s128sPP8i {OUTPUT}"
 _KIB = 1024
-_LAUNCH_NS = 2000  # from the last block's signal until the next kernel has its places
+_LAUNCH_NS = 900  # from the last block's signal until the next kernel has its places
 
 
 class _Timing(NamedTuple):
@@ -73,21 +73,21 @@ def _timing(product: Product, plan: FewRows) -> _Timing:
     if blocks > product.gpu.sms and not product.is_tiled:  # blocks overlap each other anyway
         return _Timing(head=1, look_ahead=0, lead=1)
 
-    head = min(64 * _KIB // weight_bytes, stages // (3 if product.follows_rounding else 2))
-    look_ahead = round(24 * _KIB / weight_bytes)
-    if not product.is_tiled:
-        timing = _Timing(min(head, 48 * _KIB // weight_bytes), 1, 0)
-    elif stages * weight_bytes <= 96 * _KIB:
-        timing = _Timing(head, look_ahead, stages)
+    block_bytes = stages * weight_bytes
+    is_memory_bound = plan.tokens <= 8 or not product.is_tiled
+    if product.is_tiled:
+        head_bytes = min(max(block_bytes // 2, 48 * _KIB), 84 * _KIB)
+        lead = round((40 if is_memory_bound else 24) * _KIB / stage_bytes) + stages // 28
+        if is_memory_bound and block_bytes <= 96 * _KIB:
+            lead = stages
     else:
-        timing = _Timing(head, look_ahead, round(40 * _KIB / stage_bytes) + stages // 32)
-    timing = timing._replace(head=max(1, timing.head))
+        head_bytes, lead = 32 * _KIB, 0
+    timing = _Timing(max(1, head_bytes // weight_bytes), round(24 * _KIB / stage_bytes), lead)
 
     # Some SMs get more bandwidth than others. If one runs empty before the next kernel starts, it
     # is given two of that kernel's blocks, which then takes a quarter longer. Where arithmetic
     # does not already hold the fast blocks back, a clock does.
-    is_memory_bound = plan.tokens <= 8 or not product.is_tiled
-    if blocks > product.gpu.sms or not is_memory_bound or stages * weight_bytes < 350 * _KIB:
+    if blocks > product.gpu.sms or not is_memory_bound or block_bytes < 350 * _KIB:
         return timing
     stage_ns = int(blocks * weight_bytes / runtime.peak_bandwidth(product.device))
     first_exit_ns = (stages - timing.head) * stage_ns

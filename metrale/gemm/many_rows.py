@@ -4,7 +4,7 @@ import math
 
 from .. import runtime
 from ..reference.floats import U8
-from ..reference.gemm.plans import PLAIN_CHUNK_BYTES, ManyRows, Teamwork
+from ..reference.gemm.plans import PLAIN_CHUNK_BYTES, STRIP_ROWS, ManyRows, Teamwork
 from ..reference.gpu import ceil_div
 from . import boxes
 from .product import OUTPUT, Multiply, Product
@@ -12,7 +12,7 @@ from .product import OUTPUT, Multiply, Product
 SOURCE = "gemm/many_rows/kernel.cu"
 ADD_SOURCE = "gemm/many_rows/add_splits.cu"
 
-_PARAMETERS = f"128s128s{OUTPUT}P7i i"
+_PARAMETERS = f"128s128s128s128s{OUTPUT}P9i i"
 _ADD_PARAMETERS = f"{OUTPUT} P i i i"
 _CONTROL_BYTES = 1024
 _MOST_STAGES = 12
@@ -43,16 +43,30 @@ def prepare(product: Product, plan: ManyRows) -> Multiply:
         cluster=2 if plan.teamwork in (Teamwork.SHARE_X, Teamwork.HALVE_K) else 1,
         dependent=True,
     )
-    x_map = runtime.tensor_maps_of(boxes.of_rows(m, k, plan.tokens // sharers))
+    # Blocks that share x each copy half a box, so they cannot use a shorter one.
+    last_tokens = plan.tokens if sharers > 1 else (m - 1) % plan.tokens + 1
+    last_rows = (n - 1) % plan.rows + 1
+    if product.is_tiled:
+        last_rows = ceil_div(last_rows, STRIP_ROWS) * STRIP_ROWS
     weight_boxes = boxes.of_tiles if product.is_tiled else boxes.of_rows
-    w_map = runtime.tensor_maps_of(weight_boxes(n, k, plan.rows))
+    x_map, last_x_map, w_map, last_w_map = map(
+        runtime.tensor_maps_of,
+        [boxes.of_rows(m, k, tokens // sharers) for tokens in (plan.tokens, last_tokens)]
+        + [weight_boxes(n, k, rows) for rows in (plan.rows, last_rows)],
+    )
     # The band that makes a wave of patches read the fewest bytes.
     band = math.isqrt(
         gpu.sms * plan.rows * product.chunk_bytes // (plan.tokens * PLAIN_CHUNK_BYTES)
     )
-    sizes = m, n, k, stages, plan.splits, token_blocks <= 2, plan.teamwork, max(band, 1)
+    last_bytes = last_tokens * PLAIN_CHUNK_BYTES, last_rows * product.chunk_bytes
+    is_read_once = token_blocks <= 2  # two blocks read it at the same moment
+    sizes = m, n, k, *last_bytes, stages, plan.splits, is_read_once, plan.teamwork, max(band, 1)
+
+    def multiply(x: int, w: int, output: tuple[int, ...], workspace: int = 0) -> None:
+        launch(x_map(x), w_map(w), last_x_map(x), last_w_map(w), *output, workspace, *sizes)
+
     if plan.teamwork != Teamwork.WORKSPACE:
-        return lambda x, w, output: launch(x_map(x), w_map(w), *output, 0, *sizes)
+        return multiply
 
     add = runtime.Launch(
         runtime.kernel(ADD_SOURCE, "add_splits", _ADD_PARAMETERS, device, **product.defines),
@@ -63,13 +77,13 @@ def prepare(product: Product, plan: ManyRows) -> Multiply:
     )
     workspace_shape = (plan.workspace_bytes(m, n),)
 
-    def multiply(x: int, w: int, output: tuple[int, ...]) -> None:
+    def multiply_and_add(x: int, w: int, output: tuple[int, ...]) -> None:
         workspace = runtime.empty(workspace_shape, U8, device, workspace="partial sums")
         address = workspace.data.ptr
-        launch(x_map(x), w_map(w), *output, address, *sizes)
+        multiply(x, w, output, address)
         add(*output, address, m, n, plan.splits)
 
-    return multiply
+    return multiply_and_add
 
 
 def _is_small(plan: ManyRows) -> bool:

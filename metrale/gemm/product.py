@@ -25,8 +25,6 @@ class Product(NamedTuple):
     """None for NVFP4."""
     device: int
     gpu: Gpu
-    follows_rounding: bool = False
-    """Whether a short kernel that makes x runs just before."""
 
     @property
     def is_tiled(self) -> bool:

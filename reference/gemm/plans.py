@@ -24,6 +24,7 @@ NARROW_TOKENS = 16
 
 _WIDE_TOKENS = 32
 _MOST_STRIPS = 8
+_MOST_TOKENS = {(2, 1): 256, (1, 1): 192, (3, 1): 192, (2, 2): 128}  # by groups and tiles a warp
 _MEMORY_BYTES_PER_NS = 3100
 
 
@@ -119,7 +120,12 @@ class ManyRows(NamedTuple):
         tensor_ns = 24 + self.tokens
         decode_ns = 82 + self.tokens * 3 // 7 if shape.is_tiled else 0
         multiply = chunks * max(self.groups * self.warp_tiles * max(tensor_ns, decode_ns), 144)
-        copy = chunks * (self.tokens * PLAIN_CHUNK_BYTES + self.rows * shape.chunk_bytes) // 85
+        # Weights come from further away than x, which stays in L2.
+        copy = (
+            chunks
+            * (self.tokens * PLAIN_CHUNK_BYTES * 4 + self.rows * shape.chunk_bytes * 5)
+            // 360
+        )
         finish = self.tokens * self.rows // 25
         if self.teamwork == Teamwork.HALVE_K:
             finish *= 2
@@ -178,8 +184,8 @@ def _splits(all_strips: int, most_strips: int, chunks: int, gpu: Gpu) -> int:
 
 
 def _many_rows(shape: Shape, gpu: Gpu) -> Iterator[ManyRows]:
-    for tokens in range(32, 257, 32):
-        for groups, warp_tiles in [(2, 1), (1, 1), (3, 1), (2, 2)][: 4 if tokens <= 128 else 1]:
+    for (groups, warp_tiles), most_tokens in _MOST_TOKENS.items():
+        for tokens in range(32, most_tokens + 1, 32):
             alone = ManyRows(tokens, groups, warp_tiles)
             yield alone
             room = min(gpu.sms // alone.patches(shape.tokens, shape.rows), shape.chunks // 4, 32)

@@ -8,6 +8,8 @@ template <class L> struct Consumer {
   using Half = typename L::Half;
   using Weights = typename L::Weights;
   static constexpr int TOKEN_TILES = ceil_div(L::TOKENS, MMA_COLUMNS);
+  // compute-sanitizer cannot follow one lane that speaks for its warp to a cp.async producer.
+  static constexpr int ARRIVALS = HOPPER ? 1 : WARP;
   using Sums = float[STRIP_TILES][TOKEN_TILES][4];
 
   const typename L::Work& work;
@@ -60,7 +62,7 @@ template <class L> struct Consumer {
       from.ring.wait_until_filled(at);
       multiply_chunk(sums, from, at.slot * sizeof(typename L::Stage));
       __syncwarp();
-      if (is_elected()) from.ring.drained[at.slot].arrive();
+      if (ARRIVALS == WARP || is_elected()) from.ring.drained[at.slot].arrive();
     }
   }
 

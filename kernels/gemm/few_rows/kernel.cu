@@ -20,13 +20,9 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
 #if HOPPER
   if (warp == L::CONSUMERS && is_elected()) prefetch(from.weight_map);
 #endif
-  memory.ring.init(L::STAGES, L::THREADS, Producer<L>::ARRIVALS, consumers);
+  memory.ring.init(L::STAGES, L::THREADS, Producer<L>::ARRIVALS, consumers * Consumer<L>::ARRIVALS);
 #if HOPPER
-  if (L::SPLITS > 1 && warp == L::CONSUMERS + 1 && is_elected()) {
-    const int strips_of_sums = Consumer<L>::own_tokens(work) * consumers * L::SPLITS;
-    memory.sums_landed.init(1);
-    memory.sums_landed.arrive_expecting(strips_of_sums * STRIP_ROWS * sizeof(float));
-  }
+  if (L::SPLITS > 1 && warp == L::CONSUMERS + 1 && is_elected()) memory.sums_landed.init(1);
   publish_barriers();
   if (L::SPLITS > 1) arrive_in_cluster();
 #endif
@@ -37,6 +33,10 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
   if (warp == L::CONSUMERS + 1) producer.copy_x();
 #if HOPPER
   if (L::SPLITS > 1) wait_for_cluster();
+  if (L::SPLITS > 1 && threadIdx.x == 0) {
+    const int strips_of_sums = Consumer<L>::own_tokens(work) * consumers * L::SPLITS;
+    memory.sums_landed.arrive_expecting(strips_of_sums * STRIP_ROWS * sizeof(float));
+  }
 #endif
   if (warp >= consumers) return;
 

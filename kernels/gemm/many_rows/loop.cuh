@@ -23,11 +23,14 @@ enum Teamwork : int {
   WORKSPACE,   // partial sums go to global memory, for add_splits.cu
 };
 
+// The copy engine is slow to make zeros for rows outside a matrix, so the last job in each
+// direction uses a box that ends where the matrix does. Its sums past the end are dropped.
 template <class Half> struct Operands {
-  TensorMap x, weights;
+  TensorMap x, weights, last_x, last_weights;
   Output<Half> output;
   float4* workspace;
   int tokens, rows, columns;
+  int last_x_bytes, last_weight_bytes;
   int stages, splits, reads_weights_once;
   Teamwork teamwork;
 };
@@ -66,26 +69,26 @@ template <class Half, class Stored, int TOKENS, int GROUPS, int WARP_TILES> stru
 
   template <class Schedule> DEVICE void run(Schedule schedule) {
     const int warp = warp_id();
-    if (warp == WARPS + 2 && is_elected()) prefetch(p.weights), prefetch(p.x);
     control.ring.init(p.stages, THREADS, 2, p.teamwork == SHARE_X ? 2 * WARPS : WARPS);
     if (warp == WARPS + 3 && is_elected()) {
       control.patch_filled.init(MULTIPLIERS);
       control.patch_stored.init(STORERS);
       control.sums_landed.init(1);
-      control.sums_landed.arrive_expecting(sizeof(Inbox));
     }
     publish_barriers();
     const bool is_paired = p.teamwork == SHARE_X || p.teamwork == HALVE_K;
     if (is_paired) arrive_in_cluster();
     Job job;
     const bool has_job = schedule.next(job);
+    if (has_job && warp == WARPS + 2 && is_elected()) prefetch(weights_of(job).map), prefetch(x_of(job).map);
     if (!Weights::IS_TILED && has_job && warp == WARPS + 1 && is_elected())
-      for (int i = 0; i < 3; i++) prefetch_box(p.weights, weight_corner(job, first_chunk(job.split) + i));
+      for (int i = 0; i < 3; i++) prefetch_box(weights_of(job).map, weight_corner(job, first_chunk(job.split) + i));
     __syncthreads();
     if (is_paired) wait_for_cluster();
+    if (threadIdx.x == 0) control.sums_landed.arrive_expecting(sizeof(Inbox));
     if (!has_job) return wait_for_earlier_kernels();
 
-    constexpr bool NEEDS_REGISTERS = TOKENS * WARP_TILES > 128;
+    constexpr bool NEEDS_REGISTERS = TOKENS * WARP_TILES > 128 && GROUPS > 1;
     static_assert(!NEEDS_REGISTERS || GROUPS <= 3, "the sums do not fit in registers");
     if (warp < WARPS) {
       if constexpr (NEEDS_REGISTERS) grow_registers<GROUPS == 3 ? 152 : 224>();
@@ -100,24 +103,19 @@ template <class Half, class Stored, int TOKENS, int GROUPS, int WARP_TILES> stru
 
   DEVICE int first_chunk(int split) const { return ceil_div(u32(p.columns), CHUNK) * split / p.splits; }
 
-  // Calls copy(stage, chunk, barrier) for each chunk of each job, once its slot is free.
-  // The first `early` chunks do not wait for earlier kernels.
-  template <class Schedule, class Copy>
-  DEVICE RingPosition fill_ring(Schedule& schedule, Job& job, int early, u32 bytes, Copy copy) {
-    const int first = first_chunk(job.split), end = first_chunk(job.split + 1);
-    RingPosition at;
-    do {
-#pragma unroll 1
-      for (int chunk = first; chunk < end; chunk++, at.advance(p.stages)) {
-        if (early-- == 0) wait_for_earlier_kernels();
-        control.ring.wait_until_free(at);
-        if (is_elected()) {
-          control.ring.filled[at.slot].arrive_expecting(bytes);
-          copy(stages[at.slot], chunk, control.ring.filled[at.slot]);
-        }
-      }
-    } while (schedule.next(job));
-    return at;
+  struct Source {
+    const TensorMap& map;
+    u32 bytes;
+  };
+
+  DEVICE Source x_of(const Job& job) const {
+    const bool is_last = job.first_token + TOKENS >= p.tokens;
+    return {is_last ? p.last_x : p.x, is_last ? u32(p.last_x_bytes) : u32(sizeof(Stage::x))};
+  }
+
+  DEVICE Source weights_of(const Job& job) const {
+    const bool is_last = job.first_row + ROWS >= p.rows;
+    return {is_last ? p.last_weights : p.weights, is_last ? u32(p.last_weight_bytes) : u32(sizeof(Stage::weights))};
   }
 
   DEVICE static int3 weight_corner(const Job& job, int chunk) {
@@ -125,22 +123,44 @@ template <class Half, class Stored, int TOKENS, int GROUPS, int WARP_TILES> stru
     return {chunk * CHUNK, job.weight_row, 0};
   }
 
+  // Calls copy(stage, map, chunk, barrier) for each chunk of each job, once its slot is free.
+  // The first `early` chunks do not wait for earlier kernels.
+  template <bool IS_X, class Schedule, class Copy>
+  DEVICE RingPosition fill_ring(Schedule& schedule, Job& job, int early, Copy copy) {
+    const int first = first_chunk(job.split), end = first_chunk(job.split + 1);
+    RingPosition at;
+    do {
+      const Source source = IS_X ? x_of(job) : weights_of(job);
+#pragma unroll 1
+      for (int chunk = first; chunk < end; chunk++, at.advance(p.stages)) {
+        if (early-- == 0) wait_for_earlier_kernels();
+        control.ring.wait_until_free(at);
+        if (is_elected()) {
+          control.ring.filled[at.slot].arrive_expecting(source.bytes);
+          copy(stages[at.slot], source.map, chunk, control.ring.filled[at.slot]);
+        }
+      }
+    } while (schedule.next(job));
+    return at;
+  }
+
   // An earlier kernel may be writing plain weights, but not tiles (see publish_tiles).
   template <class Schedule> DEVICE void copy_weights(Schedule schedule, Job job) {
-    const auto copy = [&](Stage& stage, int chunk, Barrier& filled) {
-      copy_box(shared_address(stage.weights), p.weights, weight_corner(job, chunk), filled, p.reads_weights_once);
+    const auto copy = [&](Stage& stage, const TensorMap& map, int chunk, Barrier& filled) {
+      copy_box(shared_address(stage.weights), map, weight_corner(job, chunk), filled, p.reads_weights_once);
     };
-    fill_ring(schedule, job, Weights::IS_TILED ? HEAD_CHUNKS : 0, sizeof(Stage::weights), copy);
+    fill_ring<false>(schedule, job, Weights::IS_TILED ? HEAD_CHUNKS : 0, copy);
   }
 
   template <class Schedule> DEVICE void copy_x(Schedule schedule, Job job) {
     const int offset = p.teamwork == SHARE_X ? rank_in_cluster() * (TOKENS / 2) : 0;
-    RingPosition at = fill_ring(schedule, job, 0, sizeof(Stage::x), [&](Stage& stage, int chunk, Barrier& filled) {
+    const auto copy = [&](Stage& stage, const TensorMap& map, int chunk, Barrier& filled) {
       const u32 destination = shared_address(stage.x + offset * CHUNK_BYTES);
       const int3 corner = {chunk * CHUNK, job.first_token + offset, 0};
-      if (p.teamwork == SHARE_X) multicast_box(destination, p.x, corner, filled, 0b11);
-      else copy_box(destination, p.x, corner, filled);
-    });
+      if (p.teamwork == SHARE_X) multicast_box(destination, map, corner, filled, 0b11);
+      else copy_box(destination, map, corner, filled);
+    };
+    RingPosition at = fill_ring<true>(schedule, job, 0, copy);
     let_next_kernel_start();
     // The block must outlive its peer's last arrivals on its barriers.
     if (p.teamwork == SHARE_X)
