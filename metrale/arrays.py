@@ -4,6 +4,7 @@ A device is a GPU's index, or None for the host. Host arrays go to the twin.
 Arguments are named in full, as in "gemm.linear: x", so that an error says where it arose.
 """
 
+import contextlib
 import numbers
 import re
 from typing import Any, TypeAlias
@@ -28,7 +29,7 @@ _ALIGNMENT = 16
 def array(name: str, value: object, dtypes: tuple[np.dtype, ...], min_ndim: int = 0) -> Array:
     found: Array = value if type(value) in native_types else view_of(value)
     if found is None:
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be an array")
+        raise TypeError(f"{name} is a {type_name(value)}; it must be an array")
     if found.dtype not in dtypes:
         needed = " or ".join(dtype.name for dtype in dtypes)
         hint = ""
@@ -38,6 +39,25 @@ def array(name: str, value: object, dtypes: tuple[np.dtype, ...], min_ndim: int 
     if found.ndim < min_ndim:
         raise ValueError(f"{name} has shape {found.shape}; it needs {min_ndim} or more dimensions")
     return found
+
+
+def type_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+
+
+def checked_dtype(name: str, value: Any, dtypes: tuple[np.dtype, ...]) -> np.dtype:
+    with contextlib.suppress(TypeError, ValueError):
+        if (value := np.dtype(value)) in dtypes:
+            return value
+    raise TypeError(f"{name} is {value}; it must be {' or '.join(dtype.name for dtype in dtypes)}")
+
+
+def integer(name: str, value: Any, least: int, most: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} is {value}; it must be from {least} to {most}")
+    return int(value)
 
 
 def byte_array(name: str, value: object, min_ndim: int) -> Array:

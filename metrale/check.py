@@ -10,14 +10,14 @@ import numpy as np
 from . import arrays, gemm, nvfp4
 from .arrays import FLOATS
 from .bench import graph_microseconds
-from .checkpoints import Checkpoint
+from .checkpoints import Checkpoint, OtherFormatError
 from .reference.floats import BF16, F32
 from .reference.nvfp4 import BLOCK
 
 Weight = np.ndarray | nvfp4.Tensor
 Layers = dict[str, Weight]
 
-_LOOKUP_TABLE = re.compile(r"embed|(^|\.)(wte|wpe|shared)$|attention_bias")
+_LOOKUP_TABLE = re.compile(r"(embed_tokens|embed_in|embed_positions|embeddings?|wte|wpe|^shared)$")
 _SEEDED_SHAPES = {
     "qkv": (3072, 2048),
     "output": (2048, 2048),
@@ -59,10 +59,18 @@ def seeded_layers() -> Layers:
 def linear_layers(checkpoint: Checkpoint) -> tuple[Layers, list[str]]:
     """The weights that NVFP4 can hold, and a note on each matrix that it cannot."""
     layers, skipped = {}, []
-    for module in checkpoint.modules():
+    modules = dict.fromkeys(checkpoint.modules())
+    for name in checkpoint:
+        if name.rpartition(".")[0] not in modules and len(checkpoint.shape_of(name)) > 1:
+            skipped.append(f"{name}: it is not a module's weight")
+    for module in modules:
         if _LOOKUP_TABLE.search(module):
             continue
-        weight = checkpoint.weight(module)
+        try:
+            weight = checkpoint.weight(module)
+        except OtherFormatError as error:
+            skipped.append(str(error))
+            continue
         if len(weight.shape) < 2:
             continue
         if len(weight.shape) > 2 or 0 in weight.shape or weight.shape[1] % BLOCK:

@@ -1,5 +1,6 @@
 """Reads safetensors checkpoints. Tensors are memory-mapped, and nothing in a file is executed."""
 
+import bisect
 import json
 import os
 import re
@@ -33,6 +34,10 @@ class CheckpointError(ValueError):
     """A checkpoint cannot be used. The message names the file or tensor."""
 
 
+class OtherFormatError(CheckpointError):
+    """A layer is quantised, but not as NVFP4."""
+
+
 class _Stored(NamedTuple):
     file: Path
     dtype: str
@@ -57,10 +62,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
 
     def __init__(self, tensors: dict[str, _Stored], config: dict[str, Any]) -> None:
         self._tensors = tensors
-        self._fields: dict[str, set[str]] = {}
-        for name in tensors:
-            module, _, field = name.rpartition(".")
-            self._fields.setdefault(module, set()).add(field)
+        self._names = sorted(tensors)
         self.config = config
         """The contents of config.json; empty if there is none."""
 
@@ -79,29 +81,48 @@ class Checkpoint(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self._tensors)
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return tuple(self._tensors[name].shape)
+
     def modules(self) -> list[str]:
         """The names that `weight` takes."""
         codes = {naming.codes for naming in _NVFP4_NAMINGS}
-        return [module for module, fields in self._fields.items() if module and fields & codes]
+        parts = (name.rpartition(".") for name in self)
+        return list(
+            dict.fromkeys(module for module, _, field in parts if module and field in codes)
+        )
 
     def weight(self, module: str) -> np.ndarray | nvfp4.Tensor:
         """A module's weight: an array, or a tensor if it is in either vendor's NVFP4 layout."""
-        fields = self._fields.get(module, set())
+        fields = self._fields(module)
         for naming in _NVFP4_NAMINGS:
             if naming.global_scale in fields:
-                return self._nvfp4_weight(module, naming)
-        if "weight" not in fields or any(field.startswith("weight_scale") for field in fields):
-            raise CheckpointError(f"{module} has neither a plain weight nor an NVFP4 one")
+                return self._nvfp4_weight(module, naming, fields)
+        if scales := sorted(field for field in fields if field.startswith("weight_scale")):
+            raise OtherFormatError(
+                f"{module} has a {scales[0]} but no NVFP4 global scale (weight_scale_2 or "
+                "weight_global_scale), so it is incomplete or quantised in another format"
+            )
+        if "weight" not in fields:
+            raise CheckpointError(f"{module}.weight is missing")
         return self[f"{module}.weight"]
 
-    def _nvfp4_weight(self, module: str, naming: _Naming) -> nvfp4.Tensor:
+    def _fields(self, module: str) -> set[str]:
+        """The names of all tensors below a module, those of its submodules too."""
+        first, end = (bisect.bisect(self._names, module + mark) for mark in "./")
+        return {name[len(module) + 1 :] for name in self._names[first:end]}
+
+    def _nvfp4_weight(self, module: str, naming: _Naming, fields: set[str]) -> nvfp4.Tensor:
         parts = [naming.codes, "weight_scale", naming.global_scale]
-        if missing := set(parts) - self._fields[module]:
+        if missing := set(parts) - fields:
             raise CheckpointError(f"{module}.{min(missing)} is missing")
-        harmless = {*parts, "bias", "k_scale", "v_scale", *_INPUT_SCALES}
-        if unknown := self._fields[module] - harmless:
+        if unknown := fields - {*parts, "bias", "k_scale", "v_scale", *_INPUT_SCALES}:
             raise CheckpointError(
                 f"{module}.{min(unknown)} would change the layer, and is not applied"
+            )
+        if location := _online_transform(self.config):
+            raise CheckpointError(
+                f"config.json transforms the layers' {location} as the model runs, which is not applied"
             )
         codes, scales, global_scale = (self[f"{module}.{part}"] for part in parts)
         try:
@@ -110,7 +131,17 @@ class Checkpoint(Mapping[str, np.ndarray]):
             raise CheckpointError(f"{module}: {error}") from error
         if tensor.scales.max(initial=0) == E4M3_NAN:
             raise CheckpointError(f"{module}.weight_scale holds a NaN")
+        if not (tensor.global_scale > 0).all():
+            raise CheckpointError(f"{module}.{naming.global_scale} is not positive")
         return tensor
+
+
+def _online_transform(config: dict[str, Any]) -> str | None:
+    """Where compressed-tensors would transform activations. Those of weights are in the file."""
+    quantization = config.get("quantization_config")
+    transforms = quantization.get("transform_config") if isinstance(quantization, dict) else None
+    locations = re.findall(r'"location": "(\w+)"', json.dumps(transforms))
+    return next((place for place in locations if not place.startswith("weight")), None)
 
 
 def load(source: str | os.PathLike[str]) -> Checkpoint:
@@ -132,23 +163,34 @@ def _download(source: str | os.PathLike[str]) -> Path:
         raise CheckpointError(f"{source} does not exist")
     import huggingface_hub  # slow to import
 
+    def fetch(*files: str) -> Path:
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(files)))
+
     try:
-        patterns = ["config.json", _INDEX, "model*.safetensors"]
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=patterns))
+        folder = fetch("config.json", _INDEX, _SINGLE)
+        if (folder / _INDEX).exists():
+            return fetch(*set(_read_index(folder).values()))
+        return folder if (folder / _SINGLE).exists() else fetch("*.safetensors")
     except Exception as error:  # the hub raises its HTTP library's errors too
         raise CheckpointError(
             f"{source} is no file or folder here, and the hub did not provide it: {error}"
         ) from error
 
 
-def _read_shards(folder: Path) -> dict[str, _Stored]:
+def _read_index(folder: Path) -> dict[str, str]:
     shard_of = _read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(shard_of, dict):
+    if not isinstance(shard_of, dict) or not shard_of:
         raise CheckpointError(f"{folder / _INDEX} has no weight_map")
-    shards: dict[str, dict[str, _Stored]] = {}
     for name, shard in shard_of.items():
         if not isinstance(shard, str) or Path(shard).name != shard:
             raise CheckpointError(f"{folder / _INDEX} puts {name} in {shard!r}, outside its folder")
+    return shard_of
+
+
+def _read_shards(folder: Path) -> dict[str, _Stored]:
+    shard_of = _read_index(folder)
+    shards: dict[str, dict[str, _Stored]] = {}
+    for name, shard in shard_of.items():
         if shard not in shards:
             shards[shard] = _read_file(folder / shard)
         if name not in shards[shard]:

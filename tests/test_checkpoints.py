@@ -73,12 +73,14 @@ def test_tensors_are_mapped_and_read_only(sharded):
 def test_a_hub_name_is_downloaded(sharded, monkeypatch):
     asked = []
     monkeypatch.setattr(
-        huggingface_hub, "snapshot_download", lambda name, **_: asked.append(name) or str(sharded)
+        huggingface_hub,
+        "snapshot_download",
+        lambda _, allow_patterns: asked.extend(allow_patterns) or str(sharded),
     )
     assert_holds_the_tensors(checkpoints.load("someone/model"))
     with pytest.raises(CheckpointError, match="does not exist"):
         checkpoints.load("./someone/model")
-    assert asked == ["someone/model"]
+    assert sorted(asked) == sorted(["config.json", INDEX, "model.safetensors", *SHARDS])
 
 
 @pytest.mark.parametrize("has_index", [True, False])
@@ -144,7 +146,9 @@ def test_the_vendors_checkpoints_decode_as_the_vendors_do(vendor, dtype):
         ({"q.weight_scale": np.full((2, 1), np.nan, E4M3)}, r"q\.weight_scale holds a NaN"),
         ({"q.weight_scale": np.ones((1, 2), E4M3)}, r"q: .*scales has shape"),
         ({"q.weight_scale": None}, r"q\.weight_scale is missing"),
-        ({"q.weight_scale_2": None}, "q has neither"),
+        ({"q.weight_scale_2": None}, "q has a weight_scale but no NVFP4 global scale"),
+        ({"q.weight_scale_2": np.array(0, F32)}, "weight_scale_2 is not positive"),
+        ({"q.v_input.weight": np.eye(16, dtype=F32)}, r"q\.v_input\.weight .* not applied"),
         ({"q.pre_quant_scale": np.ones(16, F32)}, r"q\.pre_quant_scale .* not applied"),
     ],
 )
@@ -157,3 +161,20 @@ def test_an_unusable_nvfp4_layer_is_named(tmp_path, change, message):
     save_file({n: t for n, t in layer.items() if t is not None}, tmp_path / "model.safetensors")
     with pytest.raises(CheckpointError, match=message):
         checkpoints.load(tmp_path).weight("q")
+
+
+def test_a_transform_of_the_activations_is_refused(tmp_path):
+    folder = shutil.copytree(DATA / "checkpoints" / "compressed-tensors", tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+
+    def load_with(location):
+        groups = {
+            "v": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": location}]}
+        }
+        config["quantization_config"]["transform_config"] = {"config_groups": groups}
+        (folder / "config.json").write_text(json.dumps(config))
+        return checkpoints.load(folder).weight("model.layers.0.mlp.up_proj")
+
+    assert load_with("weight_output").shape == (256, 128)
+    with pytest.raises(CheckpointError, match=r"config\.json transforms the layers' input"):
+        load_with("input")

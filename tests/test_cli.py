@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from metrale import bench, check, gemm, runtime
 from metrale.cli import app
+from metrale.reference.floats import E4M3
 
 
 def metrale(*arguments, gpu=True):
@@ -24,6 +25,9 @@ def model(tmp_path):
     tensors = {f"model.layers.{i}.mlp.up.weight": gaussian(i, 64, 256) for i in range(3)}
     tensors["model.layers.0.odd.weight"] = gaussian(0, 8, 24)
     tensors["model.embed_tokens.weight"] = gaussian(0, 8, 32)
+    tensors["model.fp8.weight"] = np.ones((8, 32), E4M3)
+    tensors["model.fp8.weight_scale"] = np.ones((), np.float32)
+    tensors["model.experts.gate_up_proj"] = gaussian(0, 2, 8, 32)
     tensors["model.norm.weight"] = gaussian(0, 32)
     save_file(tensors, tmp_path / "model.safetensors")
     return tmp_path
@@ -49,7 +53,8 @@ def test_check_without_a_gpu_says_so(model):
         ["mlp.up", "3", "64x256"]
     ]
     assert "embed" not in run.stdout
-    assert "Skipped model.layers.0.odd" in run.stderr
+    for name in ("layers.0.odd", "fp8", "experts.gate_up_proj"):
+        assert f"Skipped model.{name}" in run.stderr
     assert "3/3" in run.stderr
 
 
@@ -79,10 +84,10 @@ def test_check_fails_on_one_wrong_bit(model, monkeypatch):
 def test_names_from_a_file_stay_text(tmp_path):
     broken = gaussian(0, 4, 16)
     broken[0, 0] = np.nan
-    save_file({"[red]\x1b[2Jname.weight": broken}, tmp_path / "model.safetensors")
+    save_file({"[red]\x1b[2J\nname.weight": broken}, tmp_path / "model.safetensors")
     run = metrale("check", tmp_path, gpu=False)
     assert "\x1b" not in run.stdout + run.stderr
-    assert r"[red]\x1b[2Jname" in run.stdout
+    assert r"[red]\x1b[2J\nname" in run.stdout
     assert "NaN" not in metrale("check", tmp_path, "--json", gpu=False).stdout
 
 

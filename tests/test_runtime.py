@@ -180,6 +180,12 @@ def test_the_wrong_cupy_wheel(machine):
         setup.usable_cupy()
 
 
+def test_an_nvrtc_newer_than_the_driver(machine):
+    machine["cuda.bindings.nvrtc"].nvrtcVersion = lambda: (0, 14, 0)
+    with pytest.raises(runtime.Unavailable, match="NVRTC is that of CUDA 14"):
+        setup.usable_cupy()
+
+
 def test_no_gpu(machine):
     machine["cupy"].cuda.runtime.getDeviceCount = fails
     with pytest.raises(runtime.Unavailable, match="CUDA_VISIBLE_DEVICES"):

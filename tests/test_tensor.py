@@ -67,6 +67,15 @@ def test_a_stack_of_matrices_is_indexed_and_joined(device):
     assert len(list(w)) == 3
 
 
+def test_overwriting_a_slice_leaves_its_parent_alone(device):
+    x = on(device, gaussian(0, 40, 32))
+    w = nvfp4.quantize(x)
+    nvfp4.quantize(on(device, gaussian(1, 8, 32, sigma=99)), out=w[:8])
+    assert_same_bytes(w, nvfp4.quantize(x))
+    with pytest.raises(AttributeError):
+        w.global_scale = 2
+
+
 def test_copies_are_equal(device):
     w = any_tensor(0, 40, 48, divides=True).to(device)
     for other in (copy.deepcopy(w), pickle.loads(pickle.dumps(w))):

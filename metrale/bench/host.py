@@ -34,7 +34,7 @@ def eager_linear(kind: str, m: int, n: int, k: int) -> Result:
 
 
 def first_linear(kind: str, m: int, n: int, k: int) -> Result:
-    """The first call of a new process with an empty kernel cache, and with NVRTC's own turned off."""
+    """The first call of a new process with an empty kernel cache, and NVRTC's turned off."""
     script = (
         f"from {__name__} import _linear_call, host_microseconds;"
         f"print(host_microseconds(_linear_call{kind, m, n, k}))"

@@ -23,5 +23,5 @@ def main() -> None:
     try:
         app(prog_name="metrale")
     except (ValueError, RuntimeError, OSError, MemoryError) as error:
-        note(f"error: {error}")
+        note("error: " + " ".join(str(error).splitlines()))
         sys.exit(2)

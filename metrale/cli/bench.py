@@ -6,7 +6,7 @@ import typer
 
 from .. import runtime
 from ..bench import Result, needs_gpu, run, select
-from .terminal import JsonFlag, figure, note, print_json, print_table, progress, say
+from .terminal import JsonFlag, figure, note, print_json, print_table, progress
 
 _FILTERS = "Parts of case names (* matches anything), or whole names with any sizes."
 
@@ -19,7 +19,7 @@ def bench(
     """Time the kernels, the host's calls and the twins."""
     names = select(filters or [])
     if only_list:
-        return print_json(names) if as_json else say("\n".join(names))
+        return print_json(names) if as_json else print(*names, sep="\n")
     if any(map(needs_gpu, names)):
         problem = runtime.why_unavailable()
         if problem and all(map(needs_gpu, names)):

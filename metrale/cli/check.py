@@ -65,7 +65,8 @@ def check(
             say("No GPU was used, so nothing was timed or compared: these are the twin's figures.")
             say(problem)
         elif mismatches:
-            say("\n".join([f"The bytes of the {gpu} DIFFER from the twin's in:", *mismatches]))
+            for line in [f"The bytes of the {gpu} DIFFER from the twin's in:", *mismatches]:
+                say(line)
         else:
             say(f"All {len(layers)} layers: the {gpu} and the twin give the same bytes.")
     if mismatches:

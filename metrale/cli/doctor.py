@@ -36,7 +36,7 @@ def doctor(as_json: JsonFlag = False) -> None:
         for name, finding in findings.items():
             say(f"{'ok' if finding['ok'] else 'NO':<3}{name:<9}{finding['detail']}")
         say("Kernels and twins work." if works else "The NumPy twins work; the kernels do not.")
-    if findings["driver"]["ok"] and not works:
+    if setup.has_driver() and not works:
         raise typer.Exit(1)
 
 

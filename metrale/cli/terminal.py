@@ -18,7 +18,7 @@ _PIPED_WIDTH = 200
 
 def printable(text: str) -> str:
     """Names come from files, so control characters are spelled out and not obeyed."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _console(*, stderr: bool = False) -> Console:

@@ -37,8 +37,8 @@ def linear(
         device, dtype = x._device, _dtype_for_tensor(x, dtype)
     else:
         x = arrays.array("gemm.linear: x", x, HALVES, 1)
-        if dtype is not None and np.dtype(dtype) != x.dtype:
-            raise TypeError(f"gemm.linear: dtype is {np.dtype(dtype)}; it must be x's, {x.dtype}")
+        if dtype is not None:
+            arrays.checked_dtype("gemm.linear: dtype", dtype, (x.dtype,))
         device, dtype = arrays.device_of(x), x.dtype
     if isinstance(w, Tensor):
         w_device = w._device
@@ -67,10 +67,7 @@ def linear(
 def _dtype_for_tensor(x: Tensor, dtype: DTypeLike | None) -> np.dtype:
     if x.global_scale.ndim:
         raise ValueError("gemm.linear: x has a global scale for each row; it must have just one")
-    chosen = BF16 if dtype is None else np.dtype(dtype)
-    if chosen not in HALVES:
-        raise TypeError(f"gemm.linear: dtype is {chosen}; it must be bfloat16 or float16")
-    return chosen
+    return arrays.checked_dtype("gemm.linear: dtype", BF16 if dtype is None else dtype, HALVES)
 
 
 def _result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:

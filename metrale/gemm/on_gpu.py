@@ -65,9 +65,7 @@ def linear(
         multiply(plain_x.data.ptr, weights, (y.data.ptr, *w_scale, *_NO_SCALE, *bias_fields))
         return y
     for first, slab, x_scale in _slabs(x, rule, m, dtype, device):
-        multiply = _prepare(
-            len(slab), m, n, k, dtype, weight_dtype, device, gpu, x_scale != _NO_SCALE
-        )
+        multiply = _prepare(len(slab), m, n, k, dtype, weight_dtype, device, gpu)
         y_address = y.data.ptr + first * n * y.itemsize
         multiply(slab.data.ptr, weights, (y_address, *w_scale, *x_scale, *bias_fields))
     return y
@@ -110,11 +108,10 @@ def _prepare(
     weight_dtype: np.dtype | None,
     device: int,
     gpu: Gpu,
-    follows_rounding: bool = False,
 ) -> Multiply:
     """For some of the m tokens. The plan is that of the whole product, so slabs change no byte."""
     cut = plan(m, n, k, nvfp4=weight_dtype is None, gpu=gpu)
-    product = Product(tokens, n, k, dtype, weight_dtype, device, gpu, follows_rounding)
+    product = Product(tokens, n, k, dtype, weight_dtype, device, gpu)
     if isinstance(cut, FewRows):
         return few_rows.prepare(product, cut)
     return many_rows.prepare(product, cut)

@@ -1,7 +1,6 @@
 """To and from the byte layouts of other libraries. Leading dimensions are a batch."""
 
 import math
-import operator
 from functools import lru_cache
 
 from .. import arrays, reference, runtime
@@ -30,9 +29,9 @@ def swizzle_scales(scales: Array, *, out: Array = None) -> Array:
 def unswizzle_scales(swizzled: Array, shape: tuple[int, int], *, out: Array = None) -> Array:
     """The inverse of `swizzle_scales`; `shape` is (N, K/16)."""
     swizzled = arrays.byte_array("nvfp4.unswizzle_scales: swizzled", swizzled, 1)
-    if len(shape) != 2 or min(shape) < 0:
+    if not isinstance(shape, tuple | list) or len(shape) != 2:
         raise ValueError(f"nvfp4.unswizzle_scales: shape is {shape}; it must be (N, K/16)")
-    rows, blocks = map(operator.index, shape)
+    rows, blocks = (arrays.integer("nvfp4.unswizzle_scales: a size", n, 0, 1 << 62) for n in shape)
     batch, device = swizzled.shape[:-1], arrays.device_of(swizzled)
     needed = (*batch, reference.nvfp4.swizzled_size(rows, blocks))
     arrays.require_shape("nvfp4.unswizzle_scales: swizzled", swizzled.shape, needed)

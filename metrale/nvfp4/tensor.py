@@ -29,9 +29,9 @@ class Tensor:
     rearranged copy, and `codes` and `scales` are computed on each use.
     """
 
-    shape: tuple[int, ...]
-    global_scale: Array
-    divides: bool
+    _shape: tuple[int, ...]
+    _global_scale: Array
+    _divides: bool
     _device: Device
     _storage: Any  # reference.nvfp4.Tensor on the host, Tiles on a GPU
 
@@ -59,37 +59,45 @@ class Tensor:
     def _fill(self, codes: Array, scales: Array, global_scale: Array, divides: bool) -> "Tensor":
         """Takes parts that are known to be valid."""
         device = arrays.device_of(codes)
+        shape = (*codes.shape[:-1], codes.shape[-1] * 2)
         if device is None:
-            self._describe((*codes.shape[:-1], codes.shape[-1] * 2), None, divides)
-            self.global_scale = np.array(global_scale)
-            self._storage = reference.nvfp4.Tensor(codes, scales, self.global_scale, divides)
+            self._shape, self._device, self._divides = shape, None, divides
+            self._global_scale = np.array(global_scale)
+            self._storage = reference.nvfp4.Tensor(codes, scales, self._global_scale, divides)
             return self
-        self._allocate(
-            (*codes.shape[:-1], codes.shape[-1] * 2), device, divides, global_scale.shape
-        )
+        self._allocate(shape, device, divides, global_scale.shape)
         if arrays.device_of(global_scale) is None:
-            with self.global_scale.device:
-                self.global_scale.fill(float(global_scale))
+            with self._global_scale.device:
+                self._global_scale.fill(float(global_scale))
         else:
-            arrays.copy_into(self.global_scale, global_scale)
+            arrays.copy_into(self._global_scale, global_scale)
         self._storage.pack(codes, scales)
         return self
 
-    def _describe(self, shape: tuple[int, ...], device: Device, divides: bool) -> None:
-        self.shape, self._device, self.divides = shape, device, divides
-
     def _allocate(
-        self, shape: tuple[int, ...], device: int, divides: bool, scale_shape: tuple[int, ...] = ()
+        self, shape: tuple[int, ...], device: int, divides: bool, scale_shape: tuple[int, ...]
     ) -> "Tensor":
-        self._describe(shape, device, divides)
-        self.global_scale = runtime.empty(scale_shape, F32, device)
+        self._shape, self._device, self._divides = shape, device, divides
+        self._global_scale = runtime.empty(scale_shape, F32, device)
         self._storage = Tiles(math.prod(shape[:-1]), shape[-1], device)
         return self
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def global_scale(self) -> Array:
+        return self._global_scale
+
+    @property
+    def divides(self) -> bool:
+        return self._divides
+
+    @property
     def _global_scale_argument(self) -> tuple[int, int, int]:
         """The fields of the kernels' GlobalScale."""
-        return self.global_scale.data.ptr, self.global_scale.ndim, self.divides
+        return self._global_scale.data.ptr, self._global_scale.ndim, self._divides
 
     @property
     def device(self) -> str:
@@ -124,11 +132,7 @@ class Tensor:
 
     def dequantize(self, *, dtype: DTypeLike = F32, out: Array = None) -> Array:
         """code * (scale * global scale) in float32, rounded to `dtype`."""
-        dtype = np.dtype(dtype)
-        if dtype not in FLOATS:
-            raise TypeError(
-                f"dequantize: dtype is {dtype}; it must be bfloat16, float16 or float32"
-            )
+        dtype = arrays.checked_dtype("dequantize: dtype", dtype, FLOATS)
         out = arrays.checked_out("dequantize: out", out, self.shape, dtype, self._device)
         if self._device is None:
             return arrays.deliver(self._storage.dequantize(dtype), out)
@@ -148,7 +152,7 @@ class Tensor:
         return self.shape[0]
 
     def __getitem__(self, rows: SupportsIndex | slice) -> "Tensor":
-        """Part of the first dimension, with its global scales."""
+        """A copy of part of the first dimension, with its global scales."""
         if len(self.shape) < 2 or not isinstance(rows, SupportsIndex | slice):
             raise TypeError(
                 f"a Tensor of shape {self.shape} was indexed with {rows!r}; only rows can be "
@@ -167,7 +171,10 @@ class Tensor:
             span, key = range(rows % len(self), rows % len(self) + 1), 0
         codes, scales = self._parts(span)
         global_scale = self.global_scale[rows] if self.global_scale.ndim else self.global_scale
-        return from_parts(codes[key], scales[key], global_scale, self.divides)
+        codes, scales = codes[key], scales[key]
+        if self._device is None:  # shared codes would lose their global scale if overwritten
+            codes, scales = codes.copy(), scales.copy()
+        return from_parts(codes, scales, global_scale, self.divides)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_parts, (*self._parts(), self.global_scale, self.divides)
@@ -180,8 +187,10 @@ def from_parts(codes: Array, scales: Array, global_scale: Array, divides: bool) 
     return object.__new__(Tensor)._fill(codes, scales, global_scale, divides)
 
 
-def allocate(shape: tuple[int, ...], device: int, divides: bool) -> Tensor:
-    return object.__new__(Tensor)._allocate(shape, device, divides)
+def allocate(
+    shape: tuple[int, ...], device: int, divides: bool, scale_shape: tuple[int, ...] = ()
+) -> Tensor:
+    return object.__new__(Tensor)._allocate(shape, device, divides, scale_shape)
 
 
 def concatenate(parts: Iterable[Tensor]) -> Tensor:
@@ -217,7 +226,7 @@ def concatenate(parts: Iterable[Tensor]) -> Tensor:
 
 def require_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be an nvfp4.Tensor")
+        raise TypeError(f"{name} is a {arrays.type_name(value)}; it must be a metrale.nvfp4.Tensor")
 
 
 def require_blocks(name: str, shape: tuple[int, ...]) -> None:

@@ -23,7 +23,6 @@ def why_unavailable() -> str | None:
     """What keeps the kernels from running here, and how to mend it; None if nothing does."""
     try:
         real_gpu(cupy().cuda.runtime.getDevice())
-        setup.nvrtc()
     except setup.Unavailable as error:
         return str(error)
     return None
@@ -82,6 +81,8 @@ def current_gpu() -> Gpu:
 @contextmanager
 def assume(gpu: Gpu) -> Iterator[None]:
     """Plan kernels and twins for another GPU. `Gpu(80, 108)` selects the portable kernels."""
+    if not isinstance(gpu, Gpu) or gpu.arch < setup.OLDEST_ARCH or gpu.sms < 1:
+        raise ValueError(f"assume: gpu is {gpu!r}; it must be a Gpu of sm_80 or newer, with SMs")
     token = _assumed.set(gpu)
     try:
         yield

@@ -1,5 +1,6 @@
 """Finds the driver, CuPy and NVRTC, and says how to mend what is missing."""
 
+import ctypes
 import importlib
 from types import ModuleType
 from typing import Any
@@ -25,7 +26,9 @@ def _import(module: str, package: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise Unavailable(f"{package} is not installed. Run: {install_command()}") from error
+        is_absent = isinstance(error, ModuleNotFoundError) and module.startswith(error.name or "?")
+        cause = "is not installed" if is_absent else f"cannot be imported ({error})"
+        raise Unavailable(f"{package} {cause}. Run: {install_command()}") from error
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -38,6 +41,15 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 def driver() -> ModuleType:
     return _import("cuda.bindings.driver", "cuda-bindings")
+
+
+def has_driver() -> bool:
+    """Even if the packages that talk to it are missing."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 def driver_version() -> tuple[int, int]:
@@ -72,7 +84,7 @@ def import_cupy() -> ModuleType:
 
 
 def usable_cupy() -> ModuleType:
-    """CuPy, once it is known to suit the driver and to see a GPU."""
+    """CuPy, once it and NVRTC are known to suit the driver, and a GPU is seen."""
     supported, _ = driver_version()
     cupy = import_cupy()
     built_for = cupy.cuda.driver.get_build_version() // 1000
@@ -81,6 +93,12 @@ def usable_cupy() -> ModuleType:
             f"This CuPy is built for CUDA {built_for}, but the driver supports only CUDA "
             f"{supported}. Update the driver, or run: pip uninstall -y cupy-cuda{built_for}x && "
             f"{install_command(12)}"
+        )
+    compiles_for, _ = checked(nvrtc().nvrtcVersion())
+    if compiles_for > supported:
+        raise Unavailable(
+            f"NVRTC is that of CUDA {compiles_for}, but the driver supports only CUDA {supported}. "
+            f"Update the driver, or run: {install_command(12)}"
         )
     try:
         cupy.cuda.runtime.getDeviceCount()

@@ -207,7 +207,7 @@ def _sharing_x_if_free(cut: ManyRows, shape: Shape, gpu: Gpu) -> ManyRows:
 def _overlapped(*times: int) -> int:
     """Work that overlaps takes as long as its slowest part, and more if another comes close."""
     *_, second, slowest = sorted(times)
-    return slowest + second**4 // (5 * slowest**3)
+    return slowest + second**4 // (10 * slowest**3)
 
 
 def _even_ranges(count: int, parts: int) -> Iterator[tuple[int, int]]:
