@@ -21,6 +21,8 @@ Device: TypeAlias = int | None
 
 HALVES = (BF16, F16)
 FLOATS = (BF16, F16, F32)
+INT32 = np.dtype(np.int32)
+INDEX_TYPES = (INT32, np.dtype(np.int64))
 KERNEL_TYPE = {BF16: "BF16", F16: "F16", F32: "float"}
 
 _ALIGNMENT = 16
@@ -58,6 +60,15 @@ def integer(name: str, value: Any, least: int, most: int) -> int:
     if not least <= int(value) <= most:
         raise ValueError(f"{name} is {value}; it must be from {least} to {most}")
     return int(value)
+
+
+def real(name: str, value: Any) -> float:
+    """A number that float32 can hold."""
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; it must be a number")
+    if not abs(float(value)) <= float(np.finfo(F32).max):
+        raise ValueError(f"{name} is {value}; it must be finite")
+    return float(value)
 
 
 def byte_array(name: str, value: object, min_ndim: int) -> Array:
@@ -154,9 +165,14 @@ def widened(matrix: Array, columns: int) -> Array:
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype, device: int) -> Array:
     cleared = runtime.empty(shape, dtype, device)
-    with cleared.device:
-        cleared.data.memset_async(0, cleared.nbytes)
+    clear(cleared)
     return cleared
+
+
+def clear(value: Array) -> None:
+    """Zeroes a dense GPU array."""
+    with value.device:
+        value.data.memset_async(0, value.nbytes)
 
 
 def copied(value: Array) -> Array:

@@ -122,7 +122,8 @@ class Checkpoint(Mapping[str, np.ndarray]):
             )
         if location := _online_transform(self.config):
             raise CheckpointError(
-                f"config.json transforms the layers' {location} as the model runs, which is not applied"
+                f"config.json transforms the layers' {location} as the model runs, "
+                f"which is not applied"
             )
         codes, scales, global_scale = (self[f"{module}.{part}"] for part in parts)
         try:

@@ -3,9 +3,9 @@
 The twins take plain NumPy arrays and trust their arguments; the public operations check them.
 """
 
-from . import gemm, nvfp4
+from . import gemm, moe, nvfp4
 from .floats import fma
 from .gpu import H100, Gpu
 from .sums import arithmetic, tensor_core_dot
 
-__all__ = ["H100", "Gpu", "arithmetic", "fma", "gemm", "nvfp4", "tensor_core_dot"]
+__all__ = ["H100", "Gpu", "arithmetic", "fma", "gemm", "moe", "nvfp4", "tensor_core_dot"]

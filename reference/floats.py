@@ -36,7 +36,7 @@ def encode_e2m1(values: np.ndarray, *, ties_down: bool = False) -> np.ndarray:
 def round_to(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """Round float32 to nearest even. Every NaN becomes the one that the GPU writes."""
     with np.errstate(over="ignore", invalid="ignore"):
-        rounded = values.astype(dtype)
+        rounded = values.astype(dtype, order="C")
     bits = rounded.view(f"i{rounded.itemsize}")
     bits[np.isnan(values)] = np.iinfo(bits.dtype).max
     return rounded

@@ -25,3 +25,12 @@ H100 = Gpu(arch=90, sms=132)
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def even_part(total: int, most: int) -> int:
+    """The size of the fewest equal parts of at most `most`, so the last is no small remnant."""
+    return ceil_div(total, ceil_div(total, most))

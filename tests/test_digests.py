@@ -5,13 +5,16 @@ import json
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import A100, DATA, any_tensor, host, on, planned_for, revealing_bias, wild
+from moe_helpers import cancelling_layer, choices, doubled, forward_on
 
-from metrale import gemm, nvfp4
+from metrale import gemm, moe, nvfp4, reference
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16, F32
 from metrale.reference.gemm import FewRows, Teamwork, plan
+from metrale.reference.moe.plans import Sizes
 
 RECORD = DATA / "h100_digests.json"
 
@@ -38,6 +41,31 @@ def product(gpu, m, n, k, kind, dtype, device):
         return [gemm.linear(x, w, bias=bias, x_recipe=recipe)]
 
 
+def mixture(gpu, tokens, top_k, count, kind, device):
+    experts = cancelling_layer(count, 864, 288, gated=kind != "ungated", is_nvfp4=kind != "bf16")
+    x = doubled(wild(0, tokens, 432, exponents=(-4, 2)))
+    with planned_for(gpu, device):
+        y = host(forward_on(device, x, experts, *choices(0, tokens, top_k, count)))
+    assert np.isfinite(y).all()
+    assert np.count_nonzero(y) > y.size / 2
+    return [y]
+
+
+def routed(scoring, device):
+    logits, bias = on(device, wild(0, 9, 96, exponents=(0, 4))), on(device, wild(1, 96, dtype=F32))
+    ids, weights = moe.route(logits, 6, scoring=scoring, bias=bias, groups=8, kept_groups=3)
+    return [ids, weights, *moe.sort(ids, 40, first_id=20)]
+
+
+MIXTURES = [
+    (H100, 1, 6, 4),
+    (H100, 1, 20, 4),
+    (H100, 9, 3, 9),
+    (H100, 24, 4, 9),
+    (Gpu(90, 2), 70, 2, 3),
+    (A100, 1, 6, 4),
+    (A100, 40, 2, 3),
+]
 PRODUCTS = [
     (H100, 1, 4096, 1024),
     (H100, 7, 130, 6416),
@@ -64,6 +92,14 @@ CASES = {
         for gpu, m, n, k in PRODUCTS
         for kind, dtype in [("w4a16", BF16), ("w4a4", F16), ("bf16", BF16)]
     },
+    **{
+        f"moe/sm{gpu.arch}x{gpu.sms}/t{tokens}/top{top_k}/e{count}/{kind}": partial(
+            mixture, gpu, tokens, top_k, count, kind
+        )
+        for gpu, tokens, top_k, count in MIXTURES
+        for kind in ("gated", "ungated", "bf16")
+    },
+    **{f"route/{name}": partial(routed, name) for name in reference.moe.routing.SCORINGS},
 }
 
 
@@ -80,6 +116,16 @@ def test_the_cases_take_every_path():
     cuts = [plan(m, n, k, gpu=gpu) for gpu, m, n, k in PRODUCTS]
     assert {cut.teamwork for cut in cuts if not isinstance(cut, FewRows)} == set(Teamwork)
     assert {cut.tokens for cut in cuts if isinstance(cut, FewRows)} == {1, 8, 16, 24, 32}
+
+
+def test_the_mixtures_take_every_path():
+    cuts = [
+        reference.moe.plan(tokens, top_k, Sizes(count, 864, 288, True, True), gpu=gpu)
+        for gpu, tokens, top_k, count in MIXTURES
+    ]
+    assert {cut.sum_splits for cut in cuts} == {0, 1, 2}
+    assert {cut.sorts for cut in cuts} == {False, True}
+    assert {cut.up.tokens for cut in cuts} == {1, 8, 16, 32, 128}
 
 
 @pytest.mark.gpu

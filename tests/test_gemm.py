@@ -180,7 +180,7 @@ X, W = gaussian(0, 2, 32), weights("nvfp4", 5, 32)
         (X, W, {"out": np.zeros((2, 4), BF16)}, ValueError, "out has shape"),
         (X, W, {"out": np.broadcast_to(np.zeros(5, BF16), (2, 5))}, ValueError, "broadcast"),
         (X, W, {"dtype": F16}, TypeError, "dtype is float16; it must be bfloat16"),
-        (X, W, {"x_amax": 1}, ValueError, "no x_recipe"),
+        (X, W, {"x_amax": 1}, ValueError, "x_recipe is missing"),
         (X, W, {"x_recipe": "fp4"}, ValueError, "x_recipe is 'fp4'"),
         (X[:, :24], gaussian(0, 5, 24), {"x_recipe": "search"}, ValueError, "multiple of 16"),
         (W, W, {"x_recipe": "search"}, TypeError, "NVFP4 already"),

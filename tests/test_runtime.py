@@ -11,9 +11,11 @@ from helpers import A100
 from metrale import nvfp4, reference, runtime
 from metrale.gemm import few_rows, many_rows
 from metrale.gemm.product import Product
+from metrale.moe import kernels
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16
 from metrale.reference.gemm import ManyRows, plan
+from metrale.reference.moe.plans import Sizes
 from metrale.runtime import compiler, setup
 
 TARGETS = {
@@ -54,6 +56,18 @@ def variants(gpu):
                 yield many_rows.ADD_SOURCE, product.defines
             else:
                 yield few_rows.SOURCE, few_rows.defines(product, cut, few_rows.shared_bytes(gpu))
+    yield "moe/route.cu", {"ELEMENT": "float"} | hopper
+    yield "moe/sort.cu", {"ELEMENT": "BF16"} | hopper
+    for stored, tokens in [(None, 1), (None, 64), (None, 4096), (BF16, 1), (BF16, 4096)]:
+        cuts = reference.moe.plan(tokens, 8, Sizes(128, 2048, 768, True, stored is None), gpu=gpu)
+        product, room = Product(8, 8, 2048, BF16, stored, 0, gpu), few_rows.shared_bytes(gpu)
+        if isinstance(cuts.up, ManyRows):
+            yield "moe/many_rows.cu", kernels.many_rows_defines(product, "SILU", True, not stored)
+        else:
+            yield "moe/few_rows.cu", kernels.few_rows_defines(product, cuts.up, "SILU", True, room)
+        if cuts.sum_splits:
+            defines = kernels.down_and_sum_defines(product, cuts.down, cuts.sum_splits, 8, room)
+            yield "moe/down_and_sum.cu", defines
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -3,9 +3,6 @@
 #include "common/pipeline.cuh"
 
 #if HOPPER
-// Makes new barriers visible to the copy engine and, after the next cluster barrier, to peers.
-DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-
 // The two halves of a barrier across all threads of the cluster. It orders no other memory.
 DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }

@@ -41,7 +41,13 @@ DEVICE void prefetch_box(const TensorMap& map, int3 corner) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
                ::"l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z) : "memory");
 }
-#else
+
+// The address and the size are multiples of 16.
+DEVICE void prefetch_bytes(const u8* first, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes) : "memory");
+}
+#endif
+
 // Writes zeros, and reads nothing, where `inside` is false.
 DEVICE void copy_16_bytes(u32 destination, const u8* source, int offset, bool inside) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
@@ -54,4 +60,3 @@ DEVICE void arrive_after_copies(Barrier& barrier) {
 }
 
 DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-#endif

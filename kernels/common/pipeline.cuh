@@ -72,6 +72,13 @@ struct Barrier {
   }
 };
 
+// Makes new barriers visible to the copy engine and, after the next cluster barrier, to peers.
+DEVICE void publish_barriers() {
+#if HOPPER
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+}
+
 // A place in a ring of stages: the slot, and the parity of the lap.
 struct RingPosition {
   int slot = 0;

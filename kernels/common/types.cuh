@@ -46,6 +46,17 @@ DEVICE float to_float(F16 value) {
   return wide;
 }
 
+// Unlike fminf and fmaxf, these pass a NaN on.
+DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // To nearest, ties to even.
 template <class Float> DEVICE Float round_to(float value) {
   Float narrow;

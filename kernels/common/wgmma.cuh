@@ -13,6 +13,9 @@ DEVICE u64 describe_rows(u32 address) {
 }
 
 // Needed between writing a register and a wgmma that reads it.
+// wgmma sees what a thread has put in shared memory only after this.
+DEVICE void show_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int LEFT> DEVICE void wgmma_wait() {
@@ -58,13 +61,13 @@ DEVICE void store_transposed(u32 row_address, u32 first, u32 second) {
                " {" SUMS_##count "}, " inputs ", 1, 1, 1, 0;"                                   \
                : BIND_##count : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define WGMMA(columns, count, inputs)                                                           \
-  if constexpr (COLUMN_TILES * 8 == columns) {                                                  \
+  if constexpr (TILES * 8 == columns) {                                                         \
     if constexpr (is_same<Half, BF16>) WGMMA_OF("bf16", columns, count, inputs);                \
     else WGMMA_OF("f16", columns, count, inputs);                                               \
   }
 
-template <class Half, int COLUMN_TILES> DEVICE void wgmma(float (&sums)[COLUMN_TILES][4], const u32 (&a)[4], u64 b) {
-  static_assert(COLUMN_TILES % 4 == 0 && COLUMN_TILES <= 32, "no instruction of this width below");
+template <class Half, int TILES> DEVICE void wgmma(float (&sums)[TILES][4], const u32 (&a)[4], u64 b) {
+  static_assert(TILES % 4 == 0 && TILES <= 32, "no instruction of this width below");
   WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
   WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
   WGMMA(96, 48, "{%48, %49, %50, %51}, %52")

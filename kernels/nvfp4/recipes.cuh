@@ -130,7 +130,7 @@ template <class Source> struct Search : Defaults {
 DEVICE u32 largest_bits(const Values& values) {
   float largest = 0;
 #pragma unroll
-  for (float value : values) asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value)));
+  for (float value : values) largest = max_or_nan(largest, fabsf(value));
   return __float_as_uint(largest);
 }
 

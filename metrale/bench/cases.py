@@ -3,8 +3,9 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 
-from . import host, kernels
+from . import host, kernels, mixtures
 from .kernels import Result
 
 _LLAMA = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]
@@ -21,6 +22,8 @@ NAMES = [
     "gemm.bf16/m16/n28672/k4096",
     "gemm.bf16/m256/n4096/k4096",
     "gemm.bf16/m4096/n4096/k4096",
+    *(f"moe/{model}/t{t}" for model in mixtures.MODELS for t in (1, 8, 64, 4096)),
+    *(f"moe.skewed/qwen3-30b-a3b/t{t}" for t in (64, 4096)),
     "eager.w4a16/m1/n4096/k4096",
     "eager.w4a16/m64/n4096/k4096",
     "compile.w4a16/m1/n4096/k4096",
@@ -33,9 +36,12 @@ NAMES = [
 
 _PRODUCT = r"\.(w4a16|w4a4|bf16)/m([1-9]\d*)/n([1-9]\d*)/k([1-9]\d*)"
 _MATRIX = r"\.([a-z-]+)/n([1-9]\d*)/k([1-9]\d*)"
+_MIXTURE = rf"/({'|'.join(mixtures.MODELS)})/t([1-9]\d*)"
 _RUNNERS: dict[str, Callable[..., Result]] = {
     "gem[mv]" + _PRODUCT: kernels.linear,
     "quantize" + _MATRIX: kernels.quantize,
+    "moe" + _MIXTURE: mixtures.forward,
+    r"moe\.skewed" + _MIXTURE: partial(mixtures.forward, is_skewed=True),
     "eager" + _PRODUCT: host.eager_linear,
     "compile" + _PRODUCT: host.first_linear,
     "twin" + _PRODUCT: host.twin_linear,

@@ -16,7 +16,7 @@ Result = dict[str, Any]
 _READ_BYTES_PER_US, _COPY_BYTES_PER_US, _FLOP_PER_US = 3.18e6, 3.0e6, 800e6
 _LAUNCH_US = 0.7
 
-_NVFP4_BYTES = 9 / 16
+NVFP4_BYTES = 9 / 16
 _AMAX = 6.0
 _SAMPLE = 24
 
@@ -35,7 +35,7 @@ def options(kind: str) -> dict[str, Any]:
 
 
 def linear(kind: str, m: int, n: int, k: int) -> Result:
-    weight_bytes = n * k * (2 if kind == "bf16" else _NVFP4_BYTES)
+    weight_bytes = n * k * (2 if kind == "bf16" else NVFP4_BYTES)
     weights = [weight(kind, gaussian(1 + i, n, k)) for i in range(input_sets(weight_bytes))]
     x = gaussian(0, m, k)
     y = gemm.linear(x, weights[0], **options(kind))
@@ -44,11 +44,10 @@ def linear(kind: str, m: int, n: int, k: int) -> Result:
     w = weights[0].to("cpu") if isinstance(weights[0], nvfp4.Tensor) else weights[0].get()
     gpu = runtime.current_gpu()
     twin = reference.gemm.linear(x.get(), w, gpu=gpu, rows=rows, columns=columns, **options(kind))
-    _require_same(y.get()[np.ix_(rows, columns)], twin)
+    require_same(y.get()[np.ix_(rows, columns)], twin)
 
     us = graph_microseconds([partial(gemm.linear, x, w, out=y, **options(kind)) for w in weights])
-    moved = weight_bytes + x.nbytes + y.nbytes
-    return _result(us, moved, max(moved / _READ_BYTES_PER_US, 2 * m * n * k / _FLOP_PER_US))
+    return product_result(us, weight_bytes + x.nbytes + y.nbytes, m * n * k)
 
 
 def quantize(recipe: str, n: int, k: int) -> Result:
@@ -58,11 +57,11 @@ def quantize(recipe: str, n: int, k: int) -> Result:
 
     rows = _sample(n)
     twin = call(inputs[0].get()[rows])
-    _require_same(outputs[0].codes.get()[rows], twin.codes)
-    _require_same(outputs[0].scales.get()[rows], twin.scales)
+    require_same(outputs[0].codes.get()[rows], twin.codes)
+    require_same(outputs[0].scales.get()[rows], twin.scales)
 
     us = graph_microseconds([partial(call, x, out=w) for x, w in zip(inputs, outputs, strict=True)])
-    moved = n * k * (2 + _NVFP4_BYTES)
+    moved = n * k * (2 + NVFP4_BYTES)
     return _result(us, moved, moved / _COPY_BYTES_PER_US)
 
 
@@ -70,9 +69,14 @@ def _sample(size: int) -> np.ndarray:
     return np.unique(np.linspace(0, size - 1, _SAMPLE).astype(int))
 
 
-def _require_same(actual: np.ndarray, expected: np.ndarray) -> None:
+def require_same(actual: np.ndarray, expected: np.ndarray) -> None:
     if actual.tobytes() != expected.tobytes():
         raise RuntimeError("the GPU's bytes differ from the twin's, so the case was not timed")
+
+
+def product_result(us: float, moved_bytes: float, products: int) -> Result:
+    floor_us = max(moved_bytes / _READ_BYTES_PER_US, 2 * products / _FLOP_PER_US)
+    return _result(us, moved_bytes, floor_us)
 
 
 def _result(us: float, moved_bytes: float, floor_us: float) -> Result:

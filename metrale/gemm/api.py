@@ -2,13 +2,11 @@
 
 import math
 
-import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import arrays, reference, runtime
-from ..arrays import HALVES, Array, Device
-from ..nvfp4.quantization import Rule, checked_rule
-from ..nvfp4.tensor import MAX_EXTENT, Tensor, require_blocks
+from .. import activations, arrays, reference, runtime
+from ..arrays import HALVES, Array
+from ..nvfp4.tensor import MAX_EXTENT, Tensor
 from ..reference.floats import BF16, F32
 from . import on_gpu
 
@@ -33,13 +31,7 @@ def linear(
         `x_amax` or `x_global_scale` make its global scale static.
     dtype: of the result when x is an `nvfp4.Tensor`: BF16 (the default) or FP16.
     """
-    if isinstance(x, Tensor):
-        device, dtype = x._device, _dtype_for_tensor(x, dtype)
-    else:
-        x = arrays.array("gemm.linear: x", x, HALVES, 1)
-        if dtype is not None:
-            arrays.checked_dtype("gemm.linear: dtype", dtype, (x.dtype,))
-        device, dtype = arrays.device_of(x), x.dtype
+    x, dtype, device = activations.checked("gemm.linear", x, dtype)
     if isinstance(w, Tensor):
         w_device = w._device
     else:
@@ -51,9 +43,8 @@ def linear(
         bias = arrays.array("gemm.linear: bias", bias, (dtype, F32))
         arrays.require_device("gemm.linear: bias", arrays.device_of(bias), device)
         arrays.require_shape("gemm.linear: bias", bias.shape, shape[-1:])
-    rule = None
-    if not (x_recipe is None and x_amax is None and x_global_scale is None):
-        rule = _rule(x, x_recipe, x_amax, x_global_scale, device)
+    x_shape = activations.shape_if_plain(x)
+    rule = activations.rule_for("gemm.linear: x", x_shape, x_recipe, x_amax, x_global_scale, device)
     out = arrays.checked_out("gemm.linear: out", out, shape, dtype, device)
 
     if device is None:
@@ -62,12 +53,6 @@ def linear(
     else:
         y = on_gpu.linear(x, w, bias, rule, out, shape, dtype, device)
     return arrays.deliver(y, out)
-
-
-def _dtype_for_tensor(x: Tensor, dtype: DTypeLike | None) -> np.dtype:
-    if x.global_scale.ndim:
-        raise ValueError("gemm.linear: x has a global scale for each row; it must have just one")
-    return arrays.checked_dtype("gemm.linear: dtype", BF16 if dtype is None else dtype, HALVES)
 
 
 def _result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
@@ -79,14 +64,3 @@ def _result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
     if w[0] > MAX_EXTENT or w[1] > MAX_EXTENT or math.prod(tokens) > MAX_EXTENT:
         raise ValueError(f"gemm.linear: shapes are {x} and {w}; the limit on M, N and K is 2^28")
     return (*tokens, w[0])
-
-
-def _rule(
-    x: Array | Tensor, recipe: str | None, amax: object, global_scale: object, device: Device
-) -> Rule:
-    if isinstance(x, Tensor):
-        raise TypeError("gemm.linear: x is NVFP4 already; give no x_recipe, and no scale for it")
-    if recipe is None:
-        raise ValueError("gemm.linear: a scale for x is given, but no x_recipe to quantise x by")
-    require_blocks("gemm.linear: x", x.shape)
-    return checked_rule("gemm.linear: x_", recipe, amax, global_scale, device)

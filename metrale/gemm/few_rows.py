@@ -1,5 +1,6 @@
 """Launches kernels/gemm/few_rows."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import runtime
@@ -10,12 +11,14 @@ from . import boxes
 from .product import OUTPUT, Multiply, Product
 
 SOURCE = "gemm/few_rows/kernel.cu"
-_PARAMETERS = f"128s128sPP8i {OUTPUT}"
+SOURCES = "128s128sPP8i"
+"""The kernels' Sources."""
+_PARAMETERS = f"{SOURCES} {OUTPUT}"
 _KIB = 1024
 _LAUNCH_NS = 900  # from the last block's signal until the next kernel has its places
 
 
-class _Timing(NamedTuple):
+class Timing(NamedTuple):
     """Keeps memory busy from one kernel into the next. docs/kernels.md has the measurements."""
 
     head: int
@@ -35,6 +38,16 @@ def shared_bytes(gpu: Gpu) -> int:
     return gpu.shared_bytes(2 if gpu.is_hopper else 1)
 
 
+def room_on(product: Product) -> int:
+    """The GPU that is planned for may have more than the real one."""
+    return min(shared_bytes(product.gpu), runtime.real_gpu(product.device).shared_bytes(1))
+
+
+def weight_maps(product: Product, plan: FewRows) -> Callable[[int], bytes]:
+    cut = boxes.of_tiles if product.is_tiled else boxes.of_chunks
+    return runtime.tensor_maps_of(cut(product.n, product.k, plan.strips * STRIP_ROWS, plan.ways))
+
+
 def defines(product: Product, plan: FewRows, room: int) -> dict[str, object]:
     return product.defines | {
         "PLAN_IS_WIDE": int(plan.tokens > NARROW_TOKENS),
@@ -47,7 +60,7 @@ def defines(product: Product, plan: FewRows, room: int) -> dict[str, object]:
 
 def prepare(product: Product, plan: FewRows) -> Multiply:
     m, n, k, device, gpu = product.m, product.n, product.k, product.device, product.gpu
-    room = min(shared_bytes(gpu), runtime.real_gpu(device).shared_bytes(1))
+    room = room_on(product)
     name = f"few_rows_{plan.tokens}"
     launch = runtime.Launch(
         runtime.kernel(SOURCE, name, _PARAMETERS, device, **defines(product, plan, room)),
@@ -60,18 +73,17 @@ def prepare(product: Product, plan: FewRows) -> Multiply:
     sizes = m, n, k, *_timing(product, plan)
     if not gpu.is_hopper:
         return lambda x, w, output: launch(b"", b"", x, w, *sizes, *output)
-    weight_boxes = boxes.of_tiles if product.is_tiled else boxes.of_chunks
-    w_map = runtime.tensor_maps_of(weight_boxes(n, k, plan.strips * STRIP_ROWS, plan.ways))
+    w_map = weight_maps(product, plan)
     x_map = runtime.tensor_maps_of(boxes.of_chunks(m, k, plan.tokens, plan.ways))
     return lambda x, w, output: launch(x_map(x), w_map(w), x, w, *sizes, *output)
 
 
-def _timing(product: Product, plan: FewRows) -> _Timing:
+def _timing(product: Product, plan: FewRows) -> Timing:
     weight_bytes = plan.ways * plan.strips * STRIP_ROWS * product.chunk_bytes
     stage_bytes = weight_bytes + plan.ways * plan.tokens * PLAIN_CHUNK_BYTES
     blocks, stages = plan.blocks(product.n), plan.stages(ceil_div(product.k, CHUNK))
     if blocks > product.gpu.sms and not product.is_tiled:  # blocks overlap each other anyway
-        return _Timing(head=1, look_ahead=0, lead=1)
+        return Timing(head=1, look_ahead=0, lead=1)
 
     block_bytes = stages * weight_bytes
     is_memory_bound = plan.tokens <= 8 or not product.is_tiled
@@ -82,7 +94,7 @@ def _timing(product: Product, plan: FewRows) -> _Timing:
             lead = stages
     else:
         head_bytes, lead = 32 * _KIB, 0
-    timing = _Timing(max(1, head_bytes // weight_bytes), round(24 * _KIB / stage_bytes), lead)
+    timing = Timing(max(1, head_bytes // weight_bytes), round(24 * _KIB / stage_bytes), lead)
 
     # Some SMs get more bandwidth than others. If one runs empty before the next kernel starts, it
     # is given two of that kernel's blocks, which then takes a quarter longer. Where arithmetic

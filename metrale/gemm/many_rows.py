@@ -12,7 +12,7 @@ from .product import OUTPUT, Multiply, Product
 SOURCE = "gemm/many_rows/kernel.cu"
 ADD_SOURCE = "gemm/many_rows/add_splits.cu"
 
-_PARAMETERS = f"128s128s128s128s{OUTPUT}P9i i"
+_PARAMETERS = f"128s128s128s128sii {OUTPUT}P5i i i i"
 _ADD_PARAMETERS = f"{OUTPUT} P i i i"
 _CONTROL_BYTES = 1024
 _MOST_STAGES = 12
@@ -60,10 +60,11 @@ def prepare(product: Product, plan: ManyRows) -> Multiply:
     )
     last_bytes = last_tokens * PLAIN_CHUNK_BYTES, last_rows * product.chunk_bytes
     is_read_once = token_blocks <= 2  # two blocks read it at the same moment
-    sizes = m, n, k, *last_bytes, stages, plan.splits, is_read_once, plan.teamwork, max(band, 1)
+    sizes = m, n, k, plan.splits, plan.teamwork, stages, max(band, 1), is_read_once
 
     def multiply(x: int, w: int, output: tuple[int, ...], workspace: int = 0) -> None:
-        launch(x_map(x), w_map(w), last_x_map(x), last_w_map(w), *output, workspace, *sizes)
+        maps = x_map(x), w_map(w), last_x_map(x), last_w_map(w)
+        launch(*maps, *last_bytes, *output, workspace, *sizes)
 
     if plan.teamwork != Teamwork.WORKSPACE:
         return multiply

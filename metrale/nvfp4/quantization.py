@@ -1,7 +1,7 @@
 """Floats to NVFP4."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -75,8 +75,7 @@ class Rule(NamedTuple):
         return reference.nvfp4.RECIPES[self.recipe].divides
 
     def twin(self, x: Array) -> reference.nvfp4.Tensor:
-        given = {"amax" if self.is_amax else "global_scale": self.number}
-        return reference.nvfp4.quantize(x, recipe=self.recipe, **given)
+        return reference.nvfp4.quantize(x, **twin_options(self))
 
     def settled_for(self, x: Array) -> "Rule":
         """The rule with its number known, finding the amax of a dense GPU array if need be."""
@@ -104,6 +103,14 @@ class Rule(NamedTuple):
     def launch(self, name: str, x: Array, threads: int) -> runtime.Launch:
         device, blocks = x.data.device_id, max(1, ceil_div(threads, _THREADS))
         return _launch(name, device, runtime.gpu_of(device), x.dtype, self.recipe, blocks)
+
+
+def twin_options(rule: Rule | None, prefix: str = "") -> dict[str, Any]:
+    """The keyword arguments that ask a twin for this rule."""
+    if rule is None:
+        return {}
+    number = prefix + ("amax" if rule.is_amax else "global_scale")
+    return {f"{prefix}recipe": rule.recipe, number: rule.number}
 
 
 def checked_rule(

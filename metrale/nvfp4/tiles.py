@@ -41,11 +41,13 @@ class Tiles:
         """Must follow every write, since kernels read tiles without waiting for earlier ones."""
         _launch("publish_tiles", self.device, 1)()
 
-    def pack(self, codes: Array, scales: Array) -> None:
-        if self.memory.size:
-            codes, scales = dense(codes), dense(scales)
-            launch = _launch("pack", self.device, self.threads(0, self.rows))
-            launch(self.pointer, codes.data.ptr, scales.data.ptr, self.rows, self.columns)
+    def pack(self, codes: Array, scales: Array, first_row: int = 0) -> None:
+        """Writes whole strips, from the one that starts at `first_row`."""
+        if codes.size:
+            codes, scales, rows = dense(codes), dense(scales), 2 * codes.size // self.columns
+            start = self.pointer + first_row // STRIP_ROWS * self.memory.strides[0]
+            launch = _launch("pack", self.device, self.threads(0, rows))
+            launch(start, codes.data.ptr, scales.data.ptr, rows, self.columns)
             self.publish()
 
     def unpack(self, first_row: int, end_row: int) -> tuple[Array, Array]:

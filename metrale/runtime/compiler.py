@@ -24,7 +24,7 @@ def cache_folder() -> Path:
 def cubin(source: str, defines: Mapping[str, object], target: str) -> bytes:
     """The machine code of `kernels/<source>` for a target such as "sm_90a"."""
     # No fused or flushed arithmetic that the source does not spell out: the twins must follow it.
-    options = [f"-arch={target}", "-std=c++17", "--fmad=false", "--ftz=false"]
+    options = [f"-arch={target}", "-std=c++17", "-default-device", "--fmad=false", "--ftz=false"]
     options += [f"-D{name}={value}" for name, value in sorted(defines.items())]
     text = (SOURCES / source).read_bytes()
     headers = {

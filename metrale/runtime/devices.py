@@ -1,7 +1,7 @@
 """Which GPU a launch plan is made for."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -60,6 +60,11 @@ def peak_bandwidth(device: int) -> float:
         )
     )
     return 2 * kilohertz * bits / 8e6
+
+
+def on_device(device: int | None) -> AbstractContextManager[object]:
+    """Makes a GPU the current one; None stands for the host."""
+    return nullcontext() if device is None else cupy().cuda.Device(device)
 
 
 def bind_context() -> None:

@@ -81,7 +81,7 @@ class FewRows(NamedTuple):
 
 
 class Teamwork(IntEnum):
-    """As in kernels/gemm/many_rows/loop.cuh."""
+    """As in kernels/gemm/many_rows/finisher.cuh."""
 
     ALONE = 0
     SHARE_X = 1

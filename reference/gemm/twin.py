@@ -45,24 +45,39 @@ def linear(
     shape = (*x.shape[:-1], len(outputs)) if rows is None else (len(tokens), len(outputs))
     if x_recipe is not None:
         x = nvfp4.quantize(x, recipe=x_recipe, amax=x_amax, global_scale=x_global_scale)
-    y = np.empty((len(tokens), len(outputs)), dtype)
-    addend = np.full(n, -0.0, F32) if bias is None else bias
-    if not (y.size and k):
-        y[...] = round_to(fma(0, 1, addend[outputs]), dtype)
-        return y.reshape(shape)
+    if not (len(tokens) and len(outputs) and k):
+        addend = fma(0, 1, -0.0 if bias is None else bias[outputs])
+        return round_to(np.broadcast_to(addend, (len(tokens), len(outputs))), dtype).reshape(shape)
+    chains = plan(m, n, k, nvfp4=not isinstance(w, np.ndarray), gpu=gpu).chains(k)
+    return round_to(scaled_sums(x, w, chains, tokens, outputs, dtype, bias), dtype).reshape(shape)
 
-    is_tiled = not isinstance(w, np.ndarray)
-    order = _order(plan(m, n, k, nvfp4=is_tiled, gpu=gpu).chains(k))
+
+def scaled_sums(
+    x: Any,
+    w: Any,
+    chains: list[range],
+    tokens: np.ndarray,
+    outputs: np.ndarray,
+    dtype: np.dtype,
+    bias: np.ndarray | None = None,
+) -> np.ndarray:
+    """Some tokens and outputs of x @ w.T + bias in float32, for operands of `dtype`."""
+    (n, k), order, is_tiled = w.shape, _order(chains), not isinstance(w, np.ndarray)
     multiplier = _scaled(_scaled(np.full(n, _DECODED_SHRINK if is_tiled else 1, F32), w), x)
+    addend = np.full(n, -0.0, F32) if bias is None else bias
+    y = np.empty((len(tokens), len(outputs)), F32)
     width = max(1, min(_SUMS_AT_ONCE // len(order), _WEIGHTS_AT_ONCE // k))
     for left in range(0, len(outputs), width):
         part = outputs[left : left + width]
         weights = _Tiled(w.codes[part], w.scales[part]) if is_tiled else _Plain(w[part], dtype)
         for top in range(0, len(tokens), _TOKENS_AT_ONCE):
-            activations = _activations(x, tokens[top : top + _TOKENS_AT_ONCE], dtype)
-            values = fma(_sums(activations, weights, order), multiplier[part], addend[part])
-            y[top : top + _TOKENS_AT_ONCE, left : left + width] = round_to(values, dtype)
-    return y.reshape(shape)
+            sums = _sums(
+                _activations(x, tokens[top : top + _TOKENS_AT_ONCE], dtype), weights, order
+            )
+            y[top : top + len(sums), left : left + width] = fma(
+                sums, multiplier[part], addend[part]
+            )
+    return y
 
 
 def _chosen(choice: Any, size: int) -> np.ndarray:

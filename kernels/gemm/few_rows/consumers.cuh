@@ -2,7 +2,6 @@
 #pragma once
 #include "common/cluster.cuh"
 #include "gemm/few_rows/layout.cuh"
-#include "gemm/output.cuh"
 
 template <class L> struct Consumer {
   using Half = typename L::Half;
@@ -12,7 +11,7 @@ template <class L> struct Consumer {
   static constexpr int ARRIVALS = HOPPER ? 1 : WARP;
   using Sums = float[STRIP_TILES][TOKEN_TILES][4];
 
-  const typename L::Work& work;
+  const Work& work;
   typename L::Memory& memory;
   int strip, way;
 
@@ -55,8 +54,7 @@ template <class L> struct Consumer {
   }
 
   // Sums of rows and tokens that do not exist are made too, and dropped.
-  DEVICE void multiply(Sums& sums, const Addresses& from) const {
-    RingPosition at;
+  DEVICE void multiply(Sums& sums, const Addresses& from, RingPosition& at) const {
 #pragma unroll 1
     for (int left = work.end_stage - work.first_stage; left; left--, at.advance(L::STAGES)) {
       from.ring.wait_until_filled(at);
@@ -67,7 +65,7 @@ template <class L> struct Consumer {
   }
 
   // Tokens are dealt in turn to the blocks of the cluster, and there to the ways, to be finished.
-  DEVICE static int own_tokens(const typename L::Work& work) {
+  DEVICE static int own_tokens(const Work& work) {
     return u32(work.tokens - work.split + L::SPLITS - 1) / L::SPLITS;
   }
 
@@ -88,7 +86,7 @@ template <class L> struct Consumer {
   }
 
   // A lane finishes one row. `y` points at that row's output for the block's first token.
-  DEVICE void finish(Half* y, int y_pitch, RowTerms terms) const {
+  template <class Terms> DEVICE void finish(Half* y, int y_pitch, Terms terms) const {
     constexpr int TURNS = ceil_div(L::OWN_TOKENS, L::WAYS);
     const int place = lane_id() % 8 * 4 + lane_id() / 8;
     float totals[TURNS];

@@ -7,20 +7,31 @@
 // strip are one cluster, and exchange them through shared memory.
 #include "gemm/few_rows/consumers.cuh"
 #include "gemm/few_rows/producers.cuh"
+#include "gemm/output.cuh"
 
 template <int TOKENS>
 using Planned = Layout<ELEMENT, WEIGHTS, TOKENS, PLAN_STRIPS, PLAN_WAYS, PLAN_SPLITS, SHARED_BYTES>;
 
+template <class L> DEVICE Work work_of_block(const Sources& from) {
+  const u32 stages = ceil_div(u32(from.columns), L::WAYS * CHUNK), split = blockIdx.x % L::SPLITS;
+  const int first_strip = blockIdx.x / L::SPLITS * L::STRIPS, first_token = blockIdx.y * L::TOKENS;
+  return {int(split),
+          first_strip, min(L::STRIPS, int(ceil_div(u32(from.rows), STRIP_ROWS)) - first_strip),
+          first_token, min(L::TOKENS, from.tokens - first_token),
+          int(stages * split / L::SPLITS), int(stages * (split + 1) / L::SPLITS),
+          gridDim.y == 1};
+}
+
 template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMENT>& output) {
   extern __shared__ __align__(1024) u8 shared_bytes[];
   auto& memory = *reinterpret_cast<typename L::Memory*>(shared_bytes);
-  const typename L::Work work(from);
+  const Work work = work_of_block<L>(from);
   const u32 warp = warp_id(), consumers = work.strips * L::WAYS;
 
 #if HOPPER
   if (warp == L::CONSUMERS && is_elected()) prefetch(from.weight_map);
 #endif
-  memory.ring.init(L::STAGES, L::THREADS, Producer<L>::ARRIVALS, consumers * Consumer<L>::ARRIVALS);
+  memory.ring.init(L::STAGES, L::THREADS, 2 * Producer<L>::COPY_ARRIVALS, consumers * Consumer<L>::ARRIVALS);
 #if HOPPER
   if (L::SPLITS > 1 && warp == L::CONSUMERS + 1 && is_elected()) memory.sums_landed.init(1);
   publish_barriers();
@@ -28,7 +39,7 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
 #endif
   __syncthreads();
 
-  const Producer<L> producer = {from, work, memory};
+  Producer<L> producer = {from, memory, work};
   if (warp == L::CONSUMERS) producer.copy_weights();
   if (warp == L::CONSUMERS + 1) producer.copy_x();
 #if HOPPER
@@ -38,7 +49,7 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
     memory.sums_landed.arrive_expecting(strips_of_sums * STRIP_ROWS * sizeof(float));
   }
 #endif
-  if (warp >= consumers) return;
+  if (warp >= consumers) return HOPPER ? void() : wait_for_own_copies();
 
   const Consumer<L> consumer = {work, memory, int(warp / L::WAYS), int(warp % L::WAYS)};
   const auto addresses = consumer.addresses();
@@ -46,7 +57,8 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
   wait_for_earlier_kernels();
   const auto loaded = output.load(min(row, from.rows - 1));
   typename Consumer<L>::Sums sums = {};
-  consumer.multiply(sums, addresses);
+  RingPosition at;
+  consumer.multiply(sums, addresses, at);
   consumer.send(sums);
   const RowTerms terms = output.terms(loaded, L::Weights::SHRINK);
   if (L::SPLITS == 1) sync_threads(1, consumers * WARP);

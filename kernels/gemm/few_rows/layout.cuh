@@ -12,6 +12,12 @@ struct Sources {
   Timing timing;
 };
 
+// A block's part of a product. Splits are whole stages; what a stage holds past the end of K is zeros.
+struct Work {
+  int split, first_strip, strips, first_token, tokens, first_stage, end_stage;
+  bool reads_weights_once;
+};
+
 template <class Activation, class Stored, int MOST_TOKENS, int BLOCK_STRIPS, int BLOCK_WAYS, int BLOCKS, int ROOM>
 struct Layout {
   using Half = Activation;
@@ -42,20 +48,4 @@ struct Layout {
     Barrier sums_landed;
   };
   static_assert(sizeof(Memory) <= ROOM, "the barriers have outgrown their 1024 bytes");
-
-  // Splits are whole stages. What a stage holds past the end of K is zeros.
-  struct Work {
-    int split, first_strip, strips, first_token, tokens, first_stage, end_stage;
-
-    DEVICE explicit Work(const Sources& from) {
-      const u32 all_stages = ceil_div(u32(from.columns), WAYS * CHUNK);
-      split = blockIdx.x % SPLITS;
-      first_strip = blockIdx.x / SPLITS * STRIPS;
-      strips = min(STRIPS, int(ceil_div(u32(from.rows), STRIP_ROWS)) - first_strip);
-      first_token = blockIdx.y * TOKENS;
-      tokens = min(TOKENS, from.tokens - first_token);
-      first_stage = all_stages * split / SPLITS;
-      end_stage = all_stages * (split + 1) / SPLITS;
-    }
-  };
 };

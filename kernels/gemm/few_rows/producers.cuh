@@ -1,25 +1,54 @@
-// The two warps that fill the ring. On Hopper they drive the copy engine; elsewhere their lanes
-// copy 16 bytes at a time. Both ways leave the same bytes in a stage.
+// The two warps that fill the ring. On Hopper they drive the copy engine where they can; otherwise
+// their lanes copy 16 bytes at a time. Both ways leave the same bytes in a stage.
 #pragma once
 #include "gemm/few_rows/layout.cuh"
 
 template <class L> struct Producer {
   using Stage = typename L::Stage;
   static constexpr bool IS_TILED = L::Weights::IS_TILED;
-  static constexpr int ARRIVALS = HOPPER ? 2 : 2 * WARP;
+  static constexpr int COPY_ARRIVALS = HOPPER ? 1 : WARP, GATHER_ARRIVALS = WARP;
 
   const Sources& from;
-  const typename L::Work& work;
   typename L::Memory& memory;
+  Work work;
+  RingPosition at;
 
   // Calls fill(stage, its barrier, its number along K) for each stage, once its slot is free.
-  template <class Fill> DEVICE void for_each_stage(Fill fill) const {
-    RingPosition at;
+  template <class Fill> DEVICE void for_each_stage(Fill fill) {
 #pragma unroll 1
     for (int number = work.first_stage; number < work.end_stage; number++, at.advance(L::STAGES)) {
       memory.ring.wait_until_free(at);
       fill(memory.stages[at.slot], memory.ring.filled[at.slot], number);
     }
+  }
+
+  // Eight lanes copy a stage's chunks of one row, or zeros if there is none. They land `pitch` apart.
+  DEVICE void copy_row(void* destination, int pitch, int place, const u8* matrix, int row, int number) const {
+    const int piece = lane_id() % 8, row_bytes = from.columns * sizeof(typename L::Half);
+    const u8* source = matrix + i64(max(row, 0)) * row_bytes;
+#pragma unroll
+    for (int way = 0; way < L::WAYS; way++) {
+      const int byte = (number * L::WAYS + way) * CHUNK_BYTES + piece * 16;
+      const u32 address = shared_address(destination) + way * pitch + swizzled_offset(place, piece);
+      copy_16_bytes(address, source, byte, byte < row_bytes && row >= 0);
+    }
+  }
+
+  // Copies x from anywhere: lane i gives the row of the block's token i, or -1 for zeros.
+  DEVICE void gather_x(int own_row, bool lets_next_start = true) {
+    constexpr int ROUNDS = ceil_div(L::TOKENS, 4);
+    int rows[ROUNDS];
+#pragma unroll
+    for (int i = 0; i < ROUNDS; i++) rows[i] = __shfl_sync(ALL_LANES, own_row, 4 * i + lane_id() / 8);
+    for_each_stage([&](Stage& stage, Barrier& filled, int number) {
+#pragma unroll
+      for (int i = 0; i < ROUNDS; i++) {
+        const int token = 4 * i + lane_id() / 8;
+        if (token < work.tokens) copy_row(stage.x, sizeof(stage.x[0]), token, from.x, rows[i], number);
+      }
+      arrive_after_copies(filled);
+      if (lets_next_start && number + 1 + from.timing.lead >= work.end_stage) let_next_kernel_start();
+    });
   }
 
 #if HOPPER
@@ -41,29 +70,16 @@ template <class L> struct Producer {
       if (is_elected()) for_each_weight_box(number, [&](int3 corner, int) { prefetch_box(from.weight_map, corner); });
   }
 
-  DEVICE void copy_weights() const {
-    // An earlier kernel may be writing plain weights, so until it ends they only move to L2.
-    // Tiles never change under a running kernel (see publish_tiles).
-    if (!IS_TILED) prefetch_weights(work.first_stage, from.timing.head);
-    const int first_late = work.first_stage + (IS_TILED ? min(from.timing.head, L::STAGES - 1) : 0);
-    for_each_stage([&](Stage& stage, Barrier& filled, int number) {
-      if (number == first_late) {
-        // The first stage's x, which everything waits for, must not queue behind more weights.
-        if (number > work.first_stage) memory.ring.wait_until_filled({});
-        else wait_for_earlier_kernels();
-      }
-      if (is_elected()) {
-        filled.arrive_expecting(sizeof(stage.weights));
-        for_each_weight_box(number, [&](int3 corner, int way) {
-          copy_box(shared_address(stage.weights[way]), from.weight_map, corner, filled, gridDim.y == 1);
-        });
-      }
-      if (number == work.first_stage + L::STAGES - 1) prefetch_weights(number + 1, from.timing.look_ahead);
+  DEVICE void copy_weight_stage(Stage& stage, Barrier& filled, int number) const {
+    if (!is_elected()) return;
+    filled.arrive_expecting(sizeof(stage.weights));
+    for_each_weight_box(number, [&](int3 corner, int way) {
+      copy_box(shared_address(stage.weights[way]), from.weight_map, corner, filled, work.reads_weights_once);
     });
   }
 
   // A stage is not filled until its x arrives, so this warp also sets the block's pace.
-  DEVICE void copy_x() const {
+  DEVICE void copy_x() {
     const Timing& timing = from.timing;
     if (is_elected()) prefetch(from.x_map);
     wait_for_earlier_kernels();
@@ -85,19 +101,7 @@ template <class L> struct Producer {
     });
   }
 #else
-  // Copies a stage's chunks of some rows, eight lanes to a row; the chunks land `pitch` apart.
-  DEVICE void copy_rows(void* destination, int pitch, const u8* matrix, i64 first_row, int rows, int number) const {
-    const int piece = lane_id() % 8, row_bytes = from.columns * sizeof(typename L::Half);
-    for (int row = lane_id() / 8; row < rows; row += WARP / 8) {
-      const u8* source = matrix + (first_row + row) * row_bytes;
-#pragma unroll
-      for (int way = 0; way < L::WAYS; way++) {
-        const int byte = (number * L::WAYS + way) * CHUNK_BYTES + piece * 16;
-        const u32 place = shared_address(destination) + way * pitch + swizzled_offset(row, piece);
-        copy_16_bytes(place, source, byte, byte < row_bytes);
-      }
-    }
-  }
+  DEVICE void prefetch_weights(int, int) const {}
 
   DEVICE void copy_tiles(Stage& stage, int number) const {
     constexpr int BYTES = sizeof(stage.weights[0][0]);
@@ -113,22 +117,33 @@ template <class L> struct Producer {
     }
   }
 
-  DEVICE void copy_weights() const {
-    const int first_row = work.first_strip * STRIP_ROWS, rows = min(L::STRIPS * STRIP_ROWS, from.rows - first_row);
-    for_each_stage([&](Stage& stage, Barrier& filled, int number) {
-      if constexpr (IS_TILED) copy_tiles(stage, number);
-      else copy_rows(stage.weights, sizeof(stage.weights[0]), from.weights, first_row, rows, number);
-      arrive_after_copies(filled);
-    });
-    wait_for_own_copies();
+  DEVICE void copy_weight_stage(Stage& stage, Barrier& filled, int number) const {
+    const int first_row = work.first_strip * STRIP_ROWS, rows = min(work.strips * STRIP_ROWS, from.rows - first_row);
+    if constexpr (IS_TILED) copy_tiles(stage, number);
+    else
+      for (int row = lane_id() / 8; row < rows; row += WARP / 8)
+        copy_row(stage.weights, sizeof(stage.weights[0]), row, from.weights, first_row + row, number);
+    arrive_after_copies(filled);
   }
 
-  DEVICE void copy_x() const {
-    for_each_stage([&](Stage& stage, Barrier& filled, int number) {
-      copy_rows(stage.x, sizeof(stage.x[0]), from.x, work.first_token, work.tokens, number);
-      arrive_after_copies(filled);
-    });
-    wait_for_own_copies();
-  }
+  DEVICE void copy_x() { gather_x(work.first_token + lane_id()); }
 #endif
+
+  // An earlier kernel may be writing plain weights, so until it ends they only move to L2.
+  // Tiles never change under a running kernel (see publish_tiles).
+  DEVICE void hold_back(int stages_copied) const {
+    if (!HOPPER || stages_copied != (IS_TILED ? min(from.timing.head, L::STAGES - 1) : 0)) return;
+    // The first stage's x, which everything waits for, must not queue behind more weights.
+    if (stages_copied) memory.ring.wait_until_filled({});
+    else wait_for_earlier_kernels();
+  }
+
+  DEVICE void copy_weights() {
+    if (!IS_TILED) prefetch_weights(work.first_stage, from.timing.head);
+    for_each_stage([&](Stage& stage, Barrier& filled, int number) {
+      hold_back(number - work.first_stage);
+      copy_weight_stage(stage, filled, number);
+      if (number == work.first_stage + L::STAGES - 1) prefetch_weights(number + 1, from.timing.look_ahead);
+    });
+  }
 };

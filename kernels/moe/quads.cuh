@@ -1,0 +1,101 @@
+// From the experts' sums to stored results.
+//
+// A lane ends up with the sums of rows g, g + 8, g + 16 and g + 24 of a strip: a quad. The rows of
+// an expert are stored so that a quad is four neighbouring outputs or, if it is gated, the gates of
+// two neighbouring outputs and then their ups. So a lane finishes its quads alone.
+#pragma once
+#include "common/exponential.cuh"
+#include "nvfp4/tiles.cuh"
+
+constexpr int STRIP_QUADS = STRIP_ROWS / 4;
+using Quad = Vector<float, 4>;
+
+template <class Half> DEVICE uint2 round_quad(const Quad& quad) {
+  return {round_to_pair<Half>(quad.at[0], quad.at[1]), round_to_pair<Half>(quad.at[2], quad.at[3])};
+}
+
+// Stores without a branch.
+#define STORE_IF(type, values) "{.reg .pred go; setp.ne.u32 go, %0, 0; @go st.global" type " [%1], " values ";}"
+DEVICE void store_if(u32 wanted, void* place, u32 value) {
+  asm volatile(STORE_IF(".u32", "%2")::"r"(wanted), "l"(place), "r"(value));
+}
+DEVICE void store_if(u32 wanted, void* place, uint2 value) {
+  asm volatile(STORE_IF(".v2.u32", "{%2, %3}")::"r"(wanted), "l"(place), "r"(value.x), "r"(value.y));
+}
+DEVICE void store_if(u32 wanted, void* place, Quad value) {
+  asm volatile(STORE_IF(".v4.f32", "{%2, %3, %4, %5}")
+               ::"r"(wanted), "l"(place), "f"(value.at[0]), "f"(value.at[1]), "f"(value.at[2]), "f"(value.at[3]));
+}
+
+enum Outcome { FLOAT32, ROUNDED, RELU2, SILU };
+
+template <class Half, Outcome OUTCOME, bool IS_GATED> struct QuadOutput {
+  void *y, *gates;     // [row][width]; gates only when they are stored apart
+  const Quad* scales;  // the weights' global scales, [expert][quad]; null means 1
+  GlobalScale x_scale;
+  int divides, width, expert_strips;
+  float clamp;
+
+  struct Loaded {
+    Quad weight_scales;
+    float x_scale;
+  };
+
+  // Quads are counted within their expert.
+  DEVICE Loaded load(int expert, int quad) const {
+    const int quads = expert_strips * STRIP_QUADS;
+    return {scales ? scales[i64(expert) * quads + min(quad, quads - 1)] : Quad{1, 1, 1, 1}, x_scale.of_row(0)};
+  }
+
+  DEVICE Quad multipliers(const Loaded& loaded, float shrink) const {
+    Quad factors;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      factors.at[i] = x_scale.apply(GlobalScale{nullptr, 0, divides}.apply(shrink, loaded.weight_scales.at[i]), loaded.x_scale);
+    return factors;
+  }
+
+  DEVICE float activate(float z) const {
+    z = min_or_nan(z, clamp);
+    if (OUTCOME == SILU) return z * sigmoid(z);
+    const float positive = max_or_nan(z, 0.f);
+    return positive * positive;
+  }
+
+  DEVICE float gated(float gate, float up) const { return activate(gate) * min_or_nan(max_or_nan(up, -clamp), clamp); }
+
+  DEVICE static Quad scaled(const Quad& sums, const Quad& factors) {
+    return {sums.at[0] * factors.at[0], sums.at[1] * factors.at[1], sums.at[2] * factors.at[2], sums.at[3] * factors.at[3]};
+  }
+
+  DEVICE bool exists(int quad) const { return quad * (IS_GATED ? 2 : 4) < width; }
+
+  // The value is made even if it is not `wanted`, which lets the compiler interleave many calls.
+  DEVICE void store(int row, int quad, const Quad& result, bool wanted = true) const {
+    const float(&z)[4] = result.at;
+    const auto pair = [](float first, float second) { return round_to_pair<Half>(first, second); };
+    const auto put = [&](void* matrix, auto value) {
+      const u32 pitch = u32(width) / (IS_GATED ? 2 : 4) * sizeof(value);
+      store_if(wanted, static_cast<u8*>(matrix) + quad * sizeof(value) + u64(u32(row)) * pitch, value);
+    };
+    if constexpr (OUTCOME == FLOAT32) put(y, result);
+    else if constexpr (IS_GATED && OUTCOME == ROUNDED) put(gates, pair(z[0], z[1])), put(y, pair(z[2], z[3]));
+    else if constexpr (IS_GATED) put(y, pair(gated(z[0], z[2]), gated(z[1], z[3])));
+    else if constexpr (OUTCOME == ROUNDED) put(y, round_quad<Half>(result));
+    else put(y, round_quad<Half>({activate(z[0]), activate(z[1]), activate(z[2]), activate(z[3])}));
+  }
+};
+
+// Adds COUNT quads that lie `pitch` apart, in order.
+template <int COUNT> DEVICE Quad add_quads(const Quad* first, int pitch) {
+  Quad total = first[0];
+#pragma unroll
+  for (int i = 4; i < 4 * COUNT; i++) total.at[i % 4] += first[i / 4 * pitch].at[i % 4];
+  return total;
+}
+
+// total += weight * result: the layer's last sum, which runs over a token's slots in order.
+DEVICE void add_weighted(Quad& total, float weight, const Quad& result) {
+#pragma unroll
+  for (int i = 0; i < 4; i++) total.at[i] = fmaf(weight, result.at[i], total.at[i]);
+}

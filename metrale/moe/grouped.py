@@ -1,0 +1,171 @@
+"""The projections alone, over rows that are sorted by expert."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import activations, arrays, reference, runtime
+from ..arrays import INDEX_TYPES, Array, Device
+from ..nvfp4.quantization import Rule, twin_options
+from ..nvfp4.tensor import Tensor
+from ..reference.moe import plans
+from . import kernels
+from .experts import Experts, require_experts
+from .kernels import Rows, Site
+
+MAX_ROWS = 1 << 24
+
+
+def grouped_up(
+    x: Array | Tensor,
+    experts: Experts,
+    offsets: Array,
+    *,
+    token_ids: Array = None,
+    x_recipe: str | None = None,
+    x_amax: Array = None,
+    x_global_scale: Array = None,
+    dtype: DTypeLike | None = None,
+    out: tuple[Array, Array] = (None, None),
+) -> tuple[Array, Array]:
+    """The gate (None if there is none) and the up projection, [rows, I], before any activation.
+
+    x: [tokens, H], as for `gemm.linear`, whose `x_*` and `dtype` options these are too.
+    offsets: [E + 1]; expert e has the rows offsets[e]:offsets[e + 1]. Other rows are zero.
+    token_ids: [rows]; row r reads x[token_ids[r]], or zeros if there is no such token.
+        Without it, row r reads x[r].
+    """
+    call = _Call("moe.grouped_up", x, experts, offsets, token_ids, dtype, is_up=True)
+    rule = call.rule(x_recipe, x_amax, x_global_scale)
+    if (
+        not isinstance(out, tuple | list)
+        or len(out) != 2
+        or (out[0] is not None and not experts.sizes.is_gated)
+    ):
+        raise ValueError("moe.grouped_up: out must be a pair, with None for a gate that is absent")
+    gate_out, up_out = (call.checked_out(part) for part in out)
+    if call.device is None:
+        given = call.x, experts._layer, call.offsets
+        gate, up = reference.moe.grouped_up(
+            *given, token_ids=call.token_ids, **call.twin_options(rule)
+        )
+    else:
+        *gates, up = call.on_gpu(rule, call.device)
+        gate = gates[0] if gates else None
+    return arrays.deliver(gate, gate_out), arrays.deliver(up, up_out)
+
+
+def grouped_down(
+    x: Array | Tensor,
+    experts: Experts,
+    offsets: Array,
+    *,
+    x_recipe: str | None = None,
+    x_amax: Array = None,
+    x_global_scale: Array = None,
+    dtype: DTypeLike | None = None,
+    out: Array = None,
+) -> Array:
+    """The down projection [rows, H] of x [rows, I]; the arguments are those of `grouped_up`."""
+    call = _Call("moe.grouped_down", x, experts, offsets, None, dtype, is_up=False)
+    rule, out = call.rule(x_recipe, x_amax, x_global_scale), call.checked_out(out)
+    if call.device is None:
+        y = reference.moe.grouped_down(
+            call.x, experts._layer, call.offsets, **call.twin_options(rule)
+        )
+    else:
+        (y,) = call.on_gpu(rule, call.device)
+    return arrays.deliver(y, out)
+
+
+class _Call:
+    """The checked arguments of either projection."""
+
+    def __init__(
+        self,
+        name: str,
+        x: object,
+        experts: Experts,
+        offsets: object,
+        token_ids: object,
+        dtype: DTypeLike | None,
+        *,
+        is_up: bool,
+    ) -> None:
+        self.name, self.experts, self.is_up = name, experts, is_up
+        self.x, self.dtype, self.device = activations.checked(name, x, dtype)
+        require_experts(name, experts)
+        experts._require_fit(name, self.dtype, self.device)
+        sizes = experts.sizes
+        k, self.n = (sizes.hidden, sizes.intermediate)[:: 1 if is_up else -1]
+        arrays.require_shape(f"{name}: x", self.x.shape, (self.x.shape[0], k))
+        self.token_ids = (
+            None if token_ids is None else _indices(f"{name}: token_ids", token_ids, self.device)
+        )
+        self.rows = len(self.x if self.token_ids is None else self.token_ids)
+        if max(self.rows, len(self.x)) > MAX_ROWS:
+            raise ValueError(
+                f"{name}: there are {max(self.rows, len(self.x))} rows; the limit is {MAX_ROWS}"
+            )
+        self.offsets = _indices(f"{name}: offsets", offsets, self.device)
+        arrays.require_shape(f"{name}: offsets", self.offsets.shape, (sizes.experts + 1,))
+        if self.device is None and (np.diff(self.offsets, prepend=0, append=self.rows) < 0).any():
+            raise ValueError(f"{name}: offsets must not decrease, and must lie in [0, {self.rows}]")
+
+    def rule(self, recipe: str | None, amax: object, global_scale: object) -> Rule | None:
+        shape = activations.shape_if_plain(self.x)
+        return activations.rule_for(
+            f"{self.name}: x", shape, recipe, amax, global_scale, self.device
+        )
+
+    def checked_out(self, out: object) -> Array:
+        return arrays.checked_out(
+            f"{self.name}: out", out, (self.rows, self.n), self.dtype, self.device
+        )
+
+    def twin_options(self, rule: Rule | None) -> dict[str, Any]:
+        return twin_options(rule, "x_") | {"dtype": self.dtype, "gpu": runtime.current_gpu()}
+
+    def on_gpu(self, rule: Rule | None, device: int) -> list[Array]:
+        """A result for each side of the stack."""
+        experts, sizes, site = (
+            self.experts,
+            self.experts.sizes,
+            Site(self.dtype, device, runtime.gpu_of(device)),
+        )
+        stack, width = (
+            (experts._up, sizes.padded_intermediate)
+            if self.is_up
+            else (experts._down, sizes.padded_hidden)
+        )
+        results = [
+            arrays.zeros((self.rows, width), self.dtype, device) for _ in range(stack.side_count)
+        ]
+        if self.rows and len(self.x):
+            x = self.x
+            if not isinstance(x, Tensor):
+                x = (
+                    arrays.dense(x)
+                    if x.shape[1] == stack.columns
+                    else arrays.widened(x, stack.columns)
+                )
+            for _, matrix, scale in activations.slabs(x, rule, len(x), len(x), self.dtype, device):
+                cut = (plans.up_cut if self.is_up else plans.down_cut)(self.rows, sizes, site.gpu)
+                token_ids = None if self.token_ids is None else arrays.dense(self.token_ids)
+                groups = kernels.new_groups(site, self.rows, sizes, cut)
+                kernels.make_groups(site, arrays.dense(self.offsets), self.rows, groups, cut)
+                fields = kernels.output(
+                    stack, results[-1].data.ptr, width, scale, gates=results[0].data.ptr
+                )
+                kernels.project(
+                    site, cut, "ROUNDED", stack, matrix, Rows(groups, token_ids), fields
+                )
+        return [y if width == self.n else arrays.copied(y[:, : self.n]) for y in results]
+
+
+def _indices(name: str, value: object, device: Device) -> Array:
+    found = arrays.array(name, value, INDEX_TYPES, 1)
+    arrays.require_device(name, arrays.device_of(found), device)
+    arrays.require_shape(name, found.shape, (len(found),))
+    return found

@@ -1,0 +1,292 @@
+"""Launches the kernels of kernels/moe. Functions take checked, dense GPU arrays."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import runtime
+from ..activations import Scale
+from ..arrays import INT32, KERNEL_TYPE, Array
+from ..gemm import boxes, few_rows
+from ..gemm.product import Product
+from ..reference import Gpu
+from ..reference.gemm import FewRows, ManyRows, Plan
+from ..reference.gemm.plans import PLAIN_CHUNK_BYTES, STRIP_ROWS
+from ..reference.gpu import ceil_div, round_up
+from ..reference.moe import Sorted
+from ..reference.moe.plans import Sizes, most_groups
+from .stack import Stack
+
+_INDICES = "Pi4x"
+_EXPERT_IDS = f"{_INDICES}4i"
+_OUTPUT = "PPPPii3if"
+_GROUP_LIST = "P3i4x"
+_SOURCES = few_rows.SOURCES
+_PARAMETERS = {
+    "sort_slots": f"{_EXPERT_IDS} P P P {_GROUP_LIST}",
+    "make_groups": f"{_INDICES} {_GROUP_LIST} i i",
+    "weighted_sum": f"P P {_EXPERT_IDS} P P i",
+}
+_WIDTH_STEP = 32
+_RING_BYTES = 1024
+NO_IDS = (0, 0, 0, 0, 0, 0)
+KNOBS = dict(head=200, ahead=0, lead=1000, sum_head=200, once=1, stages=12, next=32_000_000)
+
+
+class Site(NamedTuple):
+    """What every launch of a call has in common."""
+
+    dtype: np.dtype
+    device: int
+    gpu: Gpu
+
+
+class Rows(NamedTuple):
+    """Which rows of x each expert gets: listed groups of sorted rows, or slots by their ids."""
+
+    groups: Array = None
+    token_ids: Array = None
+    ids: tuple[int, ...] = NO_IDS
+    x_is_by_token: bool = False
+    routing_is_earlier: bool = False
+
+
+def indices(array: Array) -> tuple[int, bool]:
+    return (0, False) if array is None else (array.data.ptr, array.itemsize == 8)
+
+
+def expert_ids(ids: Array, first_id: int, experts: int) -> tuple[int, ...]:
+    return *indices(ids), ids.size, ids.shape[-1], first_id, experts
+
+
+@lru_cache(maxsize=4096)
+def _launch(
+    name: str, site: Site, blocks: int | tuple[int, int], threads: int, shared_bytes: int = 1
+) -> runtime.Launch:
+    defines = {"ELEMENT": KERNEL_TYPE[site.dtype], "HOPPER": int(site.gpu.is_hopper)}
+    kernel = runtime.kernel("moe/sort.cu", name, _PARAMETERS[name], site.device, **defines)
+    return runtime.Launch(kernel, blocks, threads, shared_bytes=shared_bytes, dependent=True)
+
+
+def new_groups(site: Site, rows: int, sizes: Sizes, cut: Plan) -> Array:
+    shape = most_groups(rows, sizes, cut), 4
+    return runtime.empty(shape, INT32, site.device, workspace="groups")
+
+
+def _group_list(groups: Array, cut: Plan | None) -> tuple[int, ...]:
+    if cut is None:
+        return 0, 0, 0, 0
+    granule = _WIDTH_STEP if isinstance(cut, ManyRows) else cut.tokens
+    return groups.data.ptr, len(groups), cut.tokens, granule
+
+
+def sort(
+    site: Site, ids: tuple[int, ...], result: Sorted, groups: Array = None, cut: Plan | None = None
+) -> None:
+    """Also fills `groups` for `cut`, if they are given."""
+    *_, slots, _, _, experts = ids
+    threads = min(1024, round_up(max(ceil_div(slots, 4), experts), 32))
+    launch = _launch("sort_slots", site, experts + 1 + (cut is not None), threads, 4 * experts)
+    launch(*ids, *(part.data.ptr for part in result), *_group_list(groups, cut))
+
+
+def make_groups(site: Site, offsets: Array, rows: int, groups: Array, cut: Plan) -> None:
+    experts = len(offsets) - 1
+    launch = _launch("make_groups", site, 1, min(1024, round_up(max(experts, 128), 32)))
+    launch(*indices(offsets), *_group_list(groups, cut), experts, rows)
+
+
+def weighted_sum(
+    site: Site, results: Array, ids: tuple[int, ...], weights: int, rows: Array, y: int
+) -> None:
+    *_, slots, top_k, _, _ = ids
+    quads = results.shape[1] // 4
+    launch = _launch("weighted_sum", site, (slots // top_k, ceil_div(quads, 128)), 128)
+    launch(results.data.ptr, y, *ids, weights, indices(rows)[0], quads)
+
+
+def output(
+    stack: Stack, y: int, width: int, x_scale: Scale, clamp: float | None = None, gates: int = 0
+) -> tuple[float, ...]:
+    """The fields of the kernels' QuadOutput."""
+    limit = np.inf if clamp is None else clamp
+    return y, gates, stack.pointers[1], *x_scale, stack.divides, width, stack.strips, limit
+
+
+def project(
+    site: Site,
+    cut: Plan,
+    outcome: str,
+    stack: Stack,
+    x: Array,
+    rows: Rows,
+    fields: tuple[float, ...],
+    following: Stack | None = None,
+) -> None:
+    """One projection. `outcome` names a value of the kernels' Outcome.
+
+    `following` is the stack that the next kernel reads, for the same rows.
+    """
+    product = _product(site, stack, len(x))
+    shape = product, outcome, stack.side_count == 2, stack.strips
+    if isinstance(cut, ManyRows):
+        run = _many_rows(*shape, cut, len(rows.groups), rows.token_ids is not None)
+        run(x.data.ptr, stack.pointers[0], rows, fields)
+        return
+    groups = rows.ids[2] if rows.groups is None else len(rows.groups)
+    launch, sources = _few_rows(*shape, cut, groups)
+    next_weights = 0, 0
+    if following and groups * following.expert_bytes <= KNOBS["next"]:
+        next_weights = following.pointers[0], following.expert_bytes
+    launch(
+        *sources(x.data.ptr, stack.pointers[0]),
+        *(indices(rows.groups)[0], *indices(rows.token_ids), *rows.ids, len(x)),
+        *(rows.x_is_by_token, rows.routing_is_earlier, *fields, *next_weights),
+    )
+
+
+def down_and_sum(
+    site: Site,
+    cut: Plan,
+    splits: int,
+    stack: Stack,
+    x: Array,
+    ids: tuple[int, ...],
+    weights: int,
+    fields: tuple[float, ...],
+) -> None:
+    launch, sources = _down_and_sum(
+        _product(site, stack, len(x)), stack.strips, cut, splits, ids[3]
+    )
+    launch(*sources(x.data.ptr, stack.pointers[0]), *ids, weights, *fields)
+
+
+def _product(site: Site, stack: Stack, x_rows: int) -> Product:
+    return Product(
+        x_rows, stack.rows, stack.columns, site.dtype, stack.dtype, site.device, site.gpu
+    )
+
+
+_SourcesOf = Callable[[int, int], tuple[object, ...]]
+
+
+def _sources(product: Product, cut: FewRows, timing: few_rows.Timing) -> _SourcesOf:
+    """The fields of the kernels' Sources, from the addresses of x and of the weights."""
+    sizes = product.m, product.n, product.k, *timing
+    if not product.gpu.is_hopper:
+        return lambda x, w: (b"", b"", x, w, *sizes)
+    w_map = few_rows.weight_maps(product, cut)
+    return lambda x, w: (b"", w_map(w), x, w, *sizes)
+
+
+def few_rows_defines(
+    product: Product, cut: FewRows, outcome: str, is_gated: bool, room: int
+) -> dict[str, object]:
+    return product.defines | {
+        "PLAN_TOKENS": cut.tokens,
+        "PLAN_STRIPS": cut.strips,
+        "PLAN_WAYS": cut.ways,
+        "PLAN_OUTCOME": outcome,
+        "PLAN_IS_GATED": int(is_gated),
+        "SHARED_BYTES": room,
+    }
+
+
+@lru_cache(maxsize=4096)
+def _few_rows(
+    product: Product, outcome: str, is_gated: bool, strips: int, cut: FewRows, groups: int
+) -> tuple[runtime.Launch, _SourcesOf]:
+    room, blocks = few_rows.room_on(product), groups * ceil_div(strips, cut.strips)
+    parameters = f"{_SOURCES} P{_INDICES}{_EXPERT_IDS}3i {_OUTPUT} PI4x"
+    defines = few_rows_defines(product, cut, outcome, is_gated, room)
+    kernel = runtime.kernel(
+        "moe/few_rows.cu", "experts_few_rows", parameters, product.device, **defines
+    )
+    launch = runtime.Launch(
+        kernel, blocks, (cut.strips * cut.ways + 2) * 32, shared_bytes=room, dependent=True
+    )
+    stage_bytes = cut.ways * cut.strips * STRIP_ROWS * product.chunk_bytes
+    timing = few_rows.Timing(
+        max(1, KNOBS["head"] * 1024 // stage_bytes), KNOBS["ahead"], KNOBS["lead"]
+    )
+    return launch, _sources(product, cut, timing)
+
+
+def down_and_sum_defines(
+    product: Product, cut: FewRows, splits: int, top_k: int, room: int
+) -> dict[str, object]:
+    return product.defines | {
+        "PLAN_WAYS": cut.ways,
+        "PLAN_SPLITS": splits,
+        "PLAN_TOP_K": top_k,
+        "SHARED_BYTES": room,
+    }
+
+
+@lru_cache(maxsize=4096)
+def _down_and_sum(
+    product: Product, strips: int, cut: FewRows, splits: int, top_k: int
+) -> tuple[runtime.Launch, _SourcesOf]:
+    room, parameters = few_rows.room_on(product), f"{_SOURCES} {_EXPERT_IDS} P {_OUTPUT}"
+    defines = down_and_sum_defines(product, cut, splits, top_k, room)
+    launch = runtime.Launch(
+        runtime.kernel(
+            "moe/down_and_sum.cu", "down_and_sum", parameters, product.device, **defines
+        ),
+        (strips * splits, product.m // top_k),
+        (cut.ways + 2) * 32,
+        shared_bytes=room,
+        cluster=splits,
+        dependent=True,
+    )
+    stage_bytes = cut.ways * STRIP_ROWS * product.chunk_bytes
+    return launch, _sources(
+        product, cut, few_rows.Timing(max(1, KNOBS["sum_head"] * 1024 // stage_bytes), 0, 0)
+    )
+
+
+def many_rows_defines(
+    product: Product, outcome: str, is_gated: bool, gathers: bool
+) -> dict[str, object]:
+    flags = {"PLAN_IS_GATED": int(is_gated), "PLAN_GATHERS": int(gathers)}
+    return product.defines | {"PLAN_OUTCOME": outcome} | flags
+
+
+@lru_cache(maxsize=4096)
+def _many_rows(
+    product: Product,
+    outcome: str,
+    is_gated: bool,
+    strips: int,
+    cut: ManyRows,
+    groups: int,
+    gathers: bool,
+) -> Callable[[int, int, Rows, tuple[float, ...]], None]:
+    m, n, k, gpu = product.m, product.n, product.k, product.gpu
+    widths = range(_WIDTH_STEP, cut.tokens + 1, _WIDTH_STEP)
+    parameters = f"{'128s' * (1 + len(widths))} {_OUTPUT} P P {_INDICES} i i i i i"
+    defines = many_rows_defines(product, outcome, is_gated, gathers)
+    launch = runtime.Launch(
+        runtime.kernel(
+            "moe/many_rows.cu", "experts_many_rows", parameters, product.device, **defines
+        ),
+        min(gpu.sms, groups * ceil_div(strips * STRIP_ROWS, cut.rows)),
+        (cut.groups + 1) * 128,
+        shared_bytes=gpu.shared_bytes(1),
+        dependent=True,
+    )
+    w_map = runtime.tensor_maps_of(
+        (boxes.of_tiles if product.is_tiled else boxes.of_rows)(n, k, cut.rows)
+    )
+    x_maps = [runtime.tensor_maps_of(boxes.of_rows(m, k, width)) for width in widths]
+    stage_bytes = cut.tokens * PLAIN_CHUNK_BYTES + cut.rows * product.chunk_bytes
+    stages = min(KNOBS["stages"], (gpu.shared_bytes(1) - _RING_BYTES) // stage_bytes)
+    experts = n // (strips * STRIP_ROWS)
+    is_read_once = groups <= 2 * experts  # the average expert has one group; see most_groups
+    sizes = m, groups, k, stages, is_read_once
+    return lambda x, w, rows, fields: launch(
+        *(w_map(w), *(x_map(x) for x_map in x_maps), *fields),
+        *(rows.groups.data.ptr, x, *indices(rows.token_ids), *sizes),
+    )

@@ -1,0 +1,53 @@
+"""The float32 functions of kernels/common/exponential.cuh, operation for operation."""
+
+import numpy as np
+
+from .floats import fma
+
+# A least-squares fit of 2^f on [-1/2, 1/2], highest power first.
+_EXP2 = [
+    float.fromhex(c)
+    for c in (
+        "0x1.4258d8p-13",
+        "0x1.5f44dcp-10",
+        "0x1.3b2cc4p-7",
+        "0x1.c6aed6p-5",
+        "0x1.ebfbdcp-3",
+        "0x1.62e430p-1",
+    )
+]
+_LOG2_E = np.float32(np.log2(np.e))
+
+
+def _polynomial(coefficients: list[float], x: np.ndarray) -> np.ndarray:
+    value = np.full_like(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        value = fma(value, x, coefficient)
+    return value
+
+
+@np.errstate(all="ignore")
+def exp2(x: np.ndarray) -> np.ndarray:
+    clamped = x.clip(-160, 160)
+    whole = np.rint(clamped)
+    return np.ldexp(
+        _polynomial([*_EXP2, 1], clamped - whole), np.nan_to_num(whole).astype(np.int32)
+    )
+
+
+@np.errstate(all="ignore")
+def exp(x: np.ndarray) -> np.ndarray:
+    return exp2(x * _LOG2_E)
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    denominator = 1 + exp(-x)
+    return 1 / np.where(denominator >= 2.0**125, np.inf, denominator)
+
+
+@np.errstate(under="ignore")
+def softplus(x: np.ndarray) -> np.ndarray:
+    t = exp(-np.abs(x))
+    ratio = t / (2 + t)
+    series = _polynomial([2 / odd for odd in range(15, 0, -2)], ratio * ratio)
+    return fma(series, ratio, np.maximum(x, 0))

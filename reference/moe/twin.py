@@ -1,0 +1,159 @@
+"""y[t] = the sum over t's slots of weight * down(activation(gate(x[t])) * up(x[t]))."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from .. import nvfp4
+from ..elementary import sigmoid
+from ..floats import BF16, F32, fma, round_to
+from ..gemm.plans import Plan as Cut
+from ..gemm.twin import scaled_sums
+from ..gpu import H100, Gpu
+from .plans import Sizes, down_cut, plan, up_cut
+from .routing import sort
+
+ACTIVATIONS = ("relu2", "silu")
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """Lists of NVFP4 tensors or arrays: gate and up are [I, H], and down is [H, I]."""
+
+    up: Sequence[Any]
+    down: Sequence[Any]
+    gate: Sequence[Any] | None = None
+    activation: str = "relu2"
+    clamp: float | None = None
+    first_id: int = 0
+
+    @property
+    def sizes(self) -> Sizes:
+        intermediate, hidden = self.up[0].shape
+        is_nvfp4 = hasattr(self.up[0], "codes")
+        return Sizes(len(self.up), hidden, intermediate, self.gate is not None, is_nvfp4)
+
+
+@np.errstate(all="ignore")
+def forward(
+    x: Any,
+    experts: Experts,
+    expert_ids: np.ndarray,
+    weights: np.ndarray,
+    *,
+    x_recipe: str | None = None,
+    x_amax: ArrayLike | None = None,
+    x_global_scale: ArrayLike | None = None,
+    intermediate_recipe: str | None = None,
+    intermediate_amax: ArrayLike | None = None,
+    intermediate_global_scale: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    gpu: Gpu = H100,
+) -> np.ndarray:
+    """The bytes that `metrale.moe.forward` gives on `gpu`."""
+    sizes, top_k, dtype = experts.sizes, expert_ids.shape[-1], _result_dtype(x, dtype)
+    if expert_ids.size == 0:
+        return np.zeros(x.shape, dtype)
+    x = _quantized(x, x_recipe, x_amax, x_global_scale)
+    expert_ids, weights = expert_ids.reshape(-1, top_k), weights.reshape(-1, top_k).astype(F32)
+    cuts = plan(len(expert_ids), top_k, sizes, gpu=gpu)
+    y = np.empty((len(expert_ids), sizes.hidden), dtype)
+    for first in range(0, len(y), cuts.slab_tokens):
+        slab = slice(first, first + cuts.slab_tokens)
+        offsets, token_ids, rows = sort(expert_ids[slab], sizes.experts, first_id=experts.first_id)
+        tokens = first + token_ids
+        gate, up = (
+            _project(x, tokens, ws, offsets, cuts.up, dtype) for ws in (experts.gate, experts.up)
+        )
+        middle: Any = round_to(_activate(gate, up, experts), dtype)
+        middle = _quantized(
+            middle, intermediate_recipe, intermediate_amax, intermediate_global_scale
+        )
+        results = _project(middle, np.arange(len(tokens)), experts.down, offsets, cuts.down, dtype)
+
+        total = np.zeros(y[slab].shape, F32)
+        for slot_rows, weight in zip(rows.T, weights[slab].T, strict=True):
+            used = slot_rows < offsets[-1]
+            total[used] = fma(weight[used, None], results[slot_rows[used]], total[used])
+        y[slab] = round_to(total, dtype)
+    return y.reshape(x.shape)
+
+
+@np.errstate(all="ignore")
+def grouped_up(
+    x: Any,
+    experts: Experts,
+    offsets: np.ndarray,
+    *,
+    token_ids: np.ndarray | None = None,
+    x_recipe: str | None = None,
+    x_amax: ArrayLike | None = None,
+    x_global_scale: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    gpu: Gpu = H100,
+) -> tuple[np.ndarray | None, np.ndarray]:
+    tokens = np.arange(x.shape[0]) if token_ids is None else token_ids
+    cut, dtype = up_cut(max(1, len(tokens)), experts.sizes, gpu), _result_dtype(x, dtype)
+    x = _quantized(x, x_recipe, x_amax, x_global_scale)
+    gate, up = (_project(x, tokens, ws, offsets, cut, dtype) for ws in (experts.gate, experts.up))
+    return None if gate is None else round_to(gate, dtype), round_to(up, dtype)
+
+
+@np.errstate(all="ignore")
+def grouped_down(
+    x: Any,
+    experts: Experts,
+    offsets: np.ndarray,
+    *,
+    x_recipe: str | None = None,
+    x_amax: ArrayLike | None = None,
+    x_global_scale: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    gpu: Gpu = H100,
+) -> np.ndarray:
+    cut, dtype = down_cut(max(1, x.shape[0]), experts.sizes, gpu), _result_dtype(x, dtype)
+    x = _quantized(x, x_recipe, x_amax, x_global_scale)
+    return round_to(_project(x, np.arange(x.shape[0]), experts.down, offsets, cut, dtype), dtype)
+
+
+def _result_dtype(x: Any, dtype: DTypeLike | None) -> np.dtype:
+    return np.dtype(getattr(x, "dtype", BF16) if dtype is None else dtype)
+
+
+def _quantized(x: Any, recipe: str | None, amax: Any, global_scale: Any) -> Any:
+    return (
+        x
+        if recipe is None
+        else nvfp4.quantize(x, recipe=recipe, amax=amax, global_scale=global_scale)
+    )
+
+
+def _project(
+    x: Any,
+    tokens: np.ndarray,
+    matrices: Sequence[Any] | None,
+    offsets: np.ndarray,
+    cut: Cut,
+    dtype: np.dtype,
+) -> Any:
+    """float32 results by sorted row. A row without an expert or without a token is zeros."""
+    if matrices is None:
+        return None
+    (n, k), known_tokens = matrices[0].shape, int(np.prod(x.shape[:-1]))
+    results = np.zeros((len(tokens), n), F32)
+    for w, (first, end) in zip(matrices, pairwise(offsets), strict=True):
+        rows = first + np.flatnonzero((tokens[first:end] >= 0) & (tokens[first:end] < known_tokens))
+        if len(rows):
+            results[rows] = scaled_sums(x, w, cut.chains(k), tokens[rows], np.arange(n), dtype)
+    return results
+
+
+def _activate(gate: np.ndarray | None, up: np.ndarray, experts: Experts) -> np.ndarray:
+    clamp = np.float32(np.inf if experts.clamp is None else experts.clamp)
+    z = np.minimum(up if gate is None else gate, clamp)
+    activated = z * sigmoid(z) if experts.activation == "silu" else np.square(np.maximum(z, 0))
+    return activated if gate is None else activated * up.clip(-clamp, clamp)
