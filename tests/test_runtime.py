@@ -61,13 +61,11 @@ def variants(gpu):
     for stored, tokens in [(None, 1), (None, 64), (None, 4096), (BF16, 1), (BF16, 4096)]:
         cuts = reference.moe.plan(tokens, 8, Sizes(128, 2048, 768, True, stored is None), gpu=gpu)
         product, room = Product(8, 8, 2048, BF16, stored, 0, gpu), few_rows.shared_bytes(gpu)
+        shape = product, cuts.up, "SILU", True
         if isinstance(cuts.up, ManyRows):
-            yield "moe/many_rows.cu", kernels.many_rows_defines(product, "SILU", True, not stored)
+            yield "moe/many_rows.cu", kernels.many_rows_defines(*shape, gathers=not stored)
         else:
-            yield "moe/few_rows.cu", kernels.few_rows_defines(product, cuts.up, "SILU", True, room)
-        if cuts.sum_splits:
-            defines = kernels.down_and_sum_defines(product, cuts.down, cuts.sum_splits, 8, room)
-            yield "moe/down_and_sum.cu", defines
+            yield "moe/few_rows.cu", kernels.few_rows_defines(*shape, cuts.sorts, room)
 
 
 @pytest.mark.parametrize("target", TARGETS)

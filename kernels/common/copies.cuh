@@ -41,11 +41,6 @@ DEVICE void prefetch_box(const TensorMap& map, int3 corner) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
                ::"l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z) : "memory");
 }
-
-// The address and the size are multiples of 16.
-DEVICE void prefetch_bytes(const u8* first, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes) : "memory");
-}
 #endif
 
 // Writes zeros, and reads nothing, where `inside` is false.

@@ -12,10 +12,10 @@ DEVICE u64 describe_rows(u32 address) {
   return SWIZZLE_128_BYTES | EIGHT_ROWS_APART | (address & 0x3FFFF) / 16;
 }
 
-// Needed between writing a register and a wgmma that reads it.
 // wgmma sees what a thread has put in shared memory only after this.
 DEVICE void show_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Needed between writing a register and a wgmma that reads it.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int LEFT> DEVICE void wgmma_wait() {

@@ -4,7 +4,7 @@
 #include "moe/quads.cuh"
 #include "moe/routing.cuh"
 
-using Loop = ManyRows<ELEMENT, WEIGHTS, 128, 2, STRIP_TILES>;
+using Loop = ManyRows<ELEMENT, WEIGHTS, PLAN_TOKENS, 2, STRIP_TILES>;
 using Output = QuadOutput<ELEMENT, PLAN_OUTCOME, PLAN_IS_GATED>;
 
 struct Boxes {
@@ -62,7 +62,8 @@ struct QuadFinisher {
   }
 
   template <int TILES>
-  DEVICE void finish(const Loop::Sums<TILES>& sums, const Output::Loaded& loaded, const Job& job, bool, int warp) const {
+  DEVICE void finish(const Loop::Sums<TILES>& sums, const Output::Loaded& loaded, const Job& job, bool,
+                     int warp) const {
     const Quad multipliers = output.multipliers(loaded, Loop::Weights::SHRINK);
     const int quad = quad_of(job, warp);
     // Hidden from the compiler, which would keep a register for each token across the main loop.

@@ -48,10 +48,11 @@ template <class Half, Outcome OUTCOME, bool IS_GATED> struct QuadOutput {
   }
 
   DEVICE Quad multipliers(const Loaded& loaded, float shrink) const {
+    const GlobalScale weight_scale = {nullptr, 0, divides};
     Quad factors;
 #pragma unroll
     for (int i = 0; i < 4; i++)
-      factors.at[i] = x_scale.apply(GlobalScale{nullptr, 0, divides}.apply(shrink, loaded.weight_scales.at[i]), loaded.x_scale);
+      factors.at[i] = x_scale.apply(weight_scale.apply(shrink, loaded.weight_scales.at[i]), loaded.x_scale);
     return factors;
   }
 
@@ -65,7 +66,8 @@ template <class Half, Outcome OUTCOME, bool IS_GATED> struct QuadOutput {
   DEVICE float gated(float gate, float up) const { return activate(gate) * min_or_nan(max_or_nan(up, -clamp), clamp); }
 
   DEVICE static Quad scaled(const Quad& sums, const Quad& factors) {
-    return {sums.at[0] * factors.at[0], sums.at[1] * factors.at[1], sums.at[2] * factors.at[2], sums.at[3] * factors.at[3]};
+    return {sums.at[0] * factors.at[0], sums.at[1] * factors.at[1],
+            sums.at[2] * factors.at[2], sums.at[3] * factors.at[3]};
   }
 
   DEVICE bool exists(int quad) const { return quad * (IS_GATED ? 2 : 4) < width; }
@@ -92,10 +94,4 @@ template <int COUNT> DEVICE Quad add_quads(const Quad* first, int pitch) {
 #pragma unroll
   for (int i = 4; i < 4 * COUNT; i++) total.at[i % 4] += first[i / 4 * pitch].at[i % 4];
   return total;
-}
-
-// total += weight * result: the layer's last sum, which runs over a token's slots in order.
-DEVICE void add_weighted(Quad& total, float weight, const Quad& result) {
-#pragma unroll
-  for (int i = 0; i < 4; i++) total.at[i] = fmaf(weight, result.at[i], total.at[i]);
 }

@@ -2,6 +2,8 @@
 #pragma once
 #include "common/types.cuh"
 
+DEVICE u32 lower_lanes() { return (1u << lane_id()) - 1; }
+
 // An array of int32 or int64. What is read from it is never trusted.
 struct Indices {
   const void* data;
@@ -11,10 +13,11 @@ struct Indices {
     return is_64_bit ? static_cast<const i64*>(data)[i] : static_cast<const int*>(data)[i];
   }
 
-  // The entry less `first`, or -1 unless that is below `count`.
-  DEVICE int within(i64 i, int first, int count) const {
-    const u64 offset = u64((*this)[i]) - u64(i64(first));
-    return offset < u64(count) ? int(offset) : -1;
+  // The entry less `first`, or -1 unless that is below `count`. Without a branch, many loads overlap.
+  DEVICE int within(u32 i, u32 first, u32 count) const {
+    const u32* words = static_cast<const u32*>(data) + (u64(i) << is_64_bit);
+    const u32 offset = words[0] - first, high = words[is_64_bit] * is_64_bit;
+    return offset < count && !high ? offset : -1;
   }
 };
 
@@ -23,7 +26,10 @@ struct ExpertIds {
   int slots, top_k, first_id, experts;
 
   // The local expert of a slot, or -1 if it has none here.
-  DEVICE int expert_of(int slot) const { return slot < slots ? ids.within(slot, first_id, experts) : -1; }
+  DEVICE int expert_of(int slot) const {
+    const int expert = ids.within(min(slot, slots - 1), first_id, experts);
+    return slot < slots ? expert : -1;
+  }
 };
 
 // Neighbouring sorted rows of one expert, as many as a block takes at once.

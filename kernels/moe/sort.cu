@@ -3,6 +3,8 @@
 #include "moe/quads.cuh"
 #include "moe/routing.cuh"
 
+constexpr int AT_ONCE = 8;  // loads that a thread starts together
+
 struct BlockSums { int before, total; };
 
 // Of the values of all threads before this one, and of all threads.
@@ -23,6 +25,7 @@ DEVICE BlockSums sum_over_block(int value) {
 }
 
 // Cuts each expert's rows into even groups of at most `most` rows, in multiples of `granule`.
+// Large groups come first, so that blocks which take them in turn end together.
 struct GroupList {
   Group* groups;
   int capacity, most, granule;
@@ -34,10 +37,13 @@ struct GroupList {
       const int expert = first_expert + threadIdx.x;
       const auto [first, count] = rows_of(expert);
       const int size = count ? ceil_div(ceil_div(count, ceil_div(count, most)), granule) * granule : 1;
-      const BlockSums sums = sum_over_block(ceil_div(count, size));
-      for (int done = 0, index = made + sums.before; done < count && u32(index) < capacity; done += size, index++)
-        groups[index] = {expert, first + done, min(size, count - done)};
-      made = min(u32(made + sums.total), capacity);
+      for (int listed_size = most; listed_size > 0; listed_size -= granule) {
+        const int own = size == listed_size ? count : 0;
+        const BlockSums sums = sum_over_block(ceil_div(own, size));
+        for (int done = 0, index = made + sums.before; done < own && u32(index) < capacity; done += size, index++)
+          groups[index] = {expert, first + done, min(size, own - done)};
+        made = min(u32(made + sums.total), capacity);
+      }
     }
     for (int index = made + threadIdx.x; index < capacity; index += blockDim.x) groups[index] = {};
   }
@@ -48,9 +54,14 @@ DEVICE void group_slots(const ExpertIds& ids, const GroupList& list) {
   extern __shared__ int counts[];
   for (int expert = threadIdx.x; expert < ids.experts; expert += blockDim.x) counts[expert] = 0;
   __syncthreads();
-#pragma unroll 4
-  for (int slot = threadIdx.x; slot < ids.slots; slot += blockDim.x)
-    if (const int expert = ids.expert_of(slot); expert >= 0) atomicAdd(&counts[expert], 1);
+  for (int first = threadIdx.x; first < ids.slots; first += AT_ONCE * blockDim.x) {
+    int experts[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++) experts[i] = ids.expert_of(first + i * blockDim.x);
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++)
+      if (experts[i] >= 0) atomicAdd(&counts[experts[i]], 1);
+  }
   __syncthreads();
   int placed = 0;
   list.fill(ids.experts, [&](int expert) {
@@ -64,17 +75,16 @@ DEVICE void group_slots(const ExpertIds& ids, const GroupList& list) {
 // A stable sort by expert. Block e counts the slots of lower experts and then places its own, so
 // no block waits for another. One more places the slots that have no expert and, if there is a list,
 // a last one fills it.
-extern "C" __global__ void __launch_bounds__(1024, 2)
+extern "C" __global__ void __launch_bounds__(1024, 1)
     sort_slots(const ExpertIds ids, int* offsets, int* token_ids, int* rows, const GroupList list) {
   const u32 expert = blockIdx.x, warps = blockDim.x / WARP;
   const int span = ceil_div(ids.slots, warps * WARP) * WARP;
   const int first = warp_id() * span + lane_id(), end = min(first - lane_id() + span, ids.slots);
-  const auto key_of = [&](int slot) { return slot < end ? min(u32(ids.expert_of(slot)), ids.experts) : ~0u; };
+  const auto key_of = [&](int slot) { return min(u32(ids.expert_of(slot)), ids.experts) | -u32(slot >= end); };
   wait_for_earlier_kernels();
   let_next_kernel_start();
   if (expert > ids.experts) return group_slots(ids, list);
 
-  constexpr int AT_ONCE = 8;
   int lower = 0, own = 0;
   for (int step = 0; step < span; step += AT_ONCE * WARP)
 #pragma unroll
@@ -94,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(1024, 2)
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
       const u32 lanes = __ballot_sync(ALL_LANES, is_own[i]), slot = first + step + i * WARP;
-      const int place = row + __popc(lanes & (1u << lane_id()) - 1);
+      const int place = row + __popc(lanes & lower_lanes());
       if (is_own[i]) token_ids[place] = slot / ids.top_k, rows[slot] = place;
       row += __popc(lanes);
     }
@@ -109,16 +119,14 @@ extern "C" __global__ void make_groups(const Indices offsets, const GroupList li
   list.fill(experts, [&](int expert) { return int2{offset(expert), max(offset(expert + 1) - offset(expert), 0)}; });
 }
 
-// y[token] = the sum over its slots of weight * result. A thread takes one quad of one token.
+// y[token] = the sum over its slots of weight * result, in order. A thread takes one quad of one token.
 // A slot's result lies at its sorted row or, without `rows`, at the slot itself.
 // The kernel before must have waited for the routing.
-extern "C" __global__ void weighted_sum(const Quad* results, uint2* y, const ExpertIds ids, const float* weights,
+extern "C" __global__ void weighted_sum(const float4* results, uint2* y, const ExpertIds ids, const float* weights,
                                         const int* rows, int quads) {
   const int quad = blockIdx.y * blockDim.x + threadIdx.x, first_slot = blockIdx.x * ids.top_k;
-  let_next_kernel_start();
   if (quad >= quads) return;
 
-  constexpr int AT_ONCE = 8;
   Quad total = {};
   for (int first = 0; first < ids.top_k; first += AT_ONCE) {
     int row[AT_ONCE];
@@ -127,16 +135,19 @@ extern "C" __global__ void weighted_sum(const Quad* results, uint2* y, const Exp
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
       const int slot = first_slot + min(first + i, ids.top_k - 1), place = rows ? rows[slot] : slot;
-      row[i] = ids.expert_of(slot) >= 0 && first + i < ids.top_k ? place : -1;
+      row[i] = (ids.expert_of(slot) >= 0) & (first + i < ids.top_k) ? place : -1;
       weight[i] = weights[slot];
     }
     wait_for_earlier_kernels();
+    let_next_kernel_start();  // any sooner, and its blocks would be spread unevenly over the SMs
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++)
-      if (row[i] >= 0) result[i] = results[i64(row[i]) * quads + quad];
+      if (row[i] >= 0) reinterpret_cast<float4&>(result[i]) = __ldcs(results + i64(row[i]) * quads + quad);
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++)
-      if (row[i] >= 0) add_weighted(total, weight[i], result[i]);
+#pragma unroll
+      for (int j = 0; j < 4; j++)
+        if (row[i] >= 0) total.at[j] = fmaf(weight[i], result[i].at[j], total.at[j]);
   }
   y[i64(blockIdx.x) * quads + quad] = round_quad<ELEMENT>(total);
 }

@@ -25,8 +25,12 @@ def _linear_call(kind: str, m: int, n: int, k: int) -> Callable[[], object]:
 
 
 def eager_linear(kind: str, m: int, n: int, k: int) -> Result:
+    return eager(_linear_call(kind, m, n, k))
+
+
+def eager(call: Callable[[], object]) -> Result:
     """The host's time for a warm call that allocates its result."""
-    call, times = _linear_call(kind, m, n, k), []
+    times = []
     for _ in range(_EAGER_ROUNDS):
         times.append(host_microseconds(call, _EAGER_CALLS))
         runtime.cupy().cuda.Device().synchronize()

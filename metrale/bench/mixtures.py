@@ -1,4 +1,4 @@
-"""The case that times a whole mixture of experts."""
+"""The cases that time a whole mixture of experts."""
 
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import moe, nvfp4, runtime
 from ..reference.floats import F32
+from .host import eager
 from .kernels import NVFP4_BYTES, Result, gaussian, product_result, require_same
 from .timing import graph_microseconds
 
@@ -46,6 +47,13 @@ def forward(name: str, tokens: int, *, is_skewed: bool = False) -> Result:
     used = float(np.mean([len(np.unique(ids)) for ids, _ in routings]))
     moved = used * expert_weights * NVFP4_BYTES + x.nbytes + y.nbytes
     return product_result(graph_microseconds(calls), moved, ids.size * expert_weights)
+
+
+def eager_forward(name: str, tokens: int) -> Result:
+    model = MODELS[name]
+    routing = map(runtime.cupy().asarray, _routing(0, model, tokens, False))
+    x, (_, experts) = gaussian(0, tokens, model.hidden), _experts(model)
+    return eager(partial(moe.forward, x, experts, *routing))
 
 
 @lru_cache(maxsize=1)

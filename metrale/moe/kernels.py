@@ -23,7 +23,6 @@ _INDICES = "Pi4x"
 _EXPERT_IDS = f"{_INDICES}4i"
 _OUTPUT = "PPPPii3if"
 _GROUP_LIST = "P3i4x"
-_SOURCES = few_rows.SOURCES
 _PARAMETERS = {
     "sort_slots": f"{_EXPERT_IDS} P P P {_GROUP_LIST}",
     "make_groups": f"{_INDICES} {_GROUP_LIST} i i",
@@ -31,8 +30,8 @@ _PARAMETERS = {
 }
 _WIDTH_STEP = 32
 _RING_BYTES = 1024
+_MOST_STAGES = 12
 NO_IDS = (0, 0, 0, 0, 0, 0)
-KNOBS = dict(head=200, ahead=0, lead=1000, sum_head=200, once=1, stages=12, next=32_000_000)
 
 
 class Site(NamedTuple):
@@ -51,6 +50,10 @@ class Rows(NamedTuple):
     ids: tuple[int, ...] = NO_IDS
     x_is_by_token: bool = False
     routing_is_earlier: bool = False
+
+
+_Run = Callable[[int, int, Rows, tuple[float, ...]], None]
+"""Takes the addresses of x and of the weights, the rows, and the fields of `output`."""
 
 
 def indices(array: Array) -> tuple[int, bool]:
@@ -123,44 +126,15 @@ def project(
     x: Array,
     rows: Rows,
     fields: tuple[float, ...],
-    following: Stack | None = None,
 ) -> None:
-    """One projection. `outcome` names a value of the kernels' Outcome.
-
-    `following` is the stack that the next kernel reads, for the same rows.
-    """
-    product = _product(site, stack, len(x))
-    shape = product, outcome, stack.side_count == 2, stack.strips
+    """One projection. `outcome` names a value of the kernels' Outcome."""
+    shape = _product(site, stack, len(x)), outcome, stack.side_count == 2, stack.strips
     if isinstance(cut, ManyRows):
         run = _many_rows(*shape, cut, len(rows.groups), rows.token_ids is not None)
-        run(x.data.ptr, stack.pointers[0], rows, fields)
-        return
-    groups = rows.ids[2] if rows.groups is None else len(rows.groups)
-    launch, sources = _few_rows(*shape, cut, groups)
-    next_weights = 0, 0
-    if following and groups * following.expert_bytes <= KNOBS["next"]:
-        next_weights = following.pointers[0], following.expert_bytes
-    launch(
-        *sources(x.data.ptr, stack.pointers[0]),
-        *(indices(rows.groups)[0], *indices(rows.token_ids), *rows.ids, len(x)),
-        *(rows.x_is_by_token, rows.routing_is_earlier, *fields, *next_weights),
-    )
-
-
-def down_and_sum(
-    site: Site,
-    cut: Plan,
-    splits: int,
-    stack: Stack,
-    x: Array,
-    ids: tuple[int, ...],
-    weights: int,
-    fields: tuple[float, ...],
-) -> None:
-    launch, sources = _down_and_sum(
-        _product(site, stack, len(x)), stack.strips, cut, splits, ids[3]
-    )
-    launch(*sources(x.data.ptr, stack.pointers[0]), *ids, weights, *fields)
+    else:
+        groups = rows.ids[2] if rows.groups is None else len(rows.groups)
+        run = _few_rows(*shape, cut, groups, rows.groups is not None)
+    run(x.data.ptr, stack.pointers[0], rows, fields)
 
 
 def _product(site: Site, stack: Stack, x_rows: int) -> Product:
@@ -169,20 +143,8 @@ def _product(site: Site, stack: Stack, x_rows: int) -> Product:
     )
 
 
-_SourcesOf = Callable[[int, int], tuple[object, ...]]
-
-
-def _sources(product: Product, cut: FewRows, timing: few_rows.Timing) -> _SourcesOf:
-    """The fields of the kernels' Sources, from the addresses of x and of the weights."""
-    sizes = product.m, product.n, product.k, *timing
-    if not product.gpu.is_hopper:
-        return lambda x, w: (b"", b"", x, w, *sizes)
-    w_map = few_rows.weight_maps(product, cut)
-    return lambda x, w: (b"", w_map(w), x, w, *sizes)
-
-
 def few_rows_defines(
-    product: Product, cut: FewRows, outcome: str, is_gated: bool, room: int
+    product: Product, cut: FewRows, outcome: str, is_gated: bool, is_listed: bool, room: int
 ) -> dict[str, object]:
     return product.defines | {
         "PLAN_TOKENS": cut.tokens,
@@ -190,68 +152,47 @@ def few_rows_defines(
         "PLAN_WAYS": cut.ways,
         "PLAN_OUTCOME": outcome,
         "PLAN_IS_GATED": int(is_gated),
+        "PLAN_IS_LISTED": int(is_listed),
         "SHARED_BYTES": room,
     }
 
 
 @lru_cache(maxsize=4096)
 def _few_rows(
-    product: Product, outcome: str, is_gated: bool, strips: int, cut: FewRows, groups: int
-) -> tuple[runtime.Launch, _SourcesOf]:
-    room, blocks = few_rows.room_on(product), groups * ceil_div(strips, cut.strips)
-    parameters = f"{_SOURCES} P{_INDICES}{_EXPERT_IDS}3i {_OUTPUT} PI4x"
-    defines = few_rows_defines(product, cut, outcome, is_gated, room)
-    kernel = runtime.kernel(
-        "moe/few_rows.cu", "experts_few_rows", parameters, product.device, **defines
-    )
-    launch = runtime.Launch(
-        kernel, blocks, (cut.strips * cut.ways + 2) * 32, shared_bytes=room, dependent=True
-    )
-    stage_bytes = cut.ways * cut.strips * STRIP_ROWS * product.chunk_bytes
-    timing = few_rows.Timing(
-        max(1, KNOBS["head"] * 1024 // stage_bytes), KNOBS["ahead"], KNOBS["lead"]
-    )
-    return launch, _sources(product, cut, timing)
-
-
-def down_and_sum_defines(
-    product: Product, cut: FewRows, splits: int, top_k: int, room: int
-) -> dict[str, object]:
-    return product.defines | {
-        "PLAN_WAYS": cut.ways,
-        "PLAN_SPLITS": splits,
-        "PLAN_TOP_K": top_k,
-        "SHARED_BYTES": room,
-    }
-
-
-@lru_cache(maxsize=4096)
-def _down_and_sum(
-    product: Product, strips: int, cut: FewRows, splits: int, top_k: int
-) -> tuple[runtime.Launch, _SourcesOf]:
-    room, parameters = few_rows.room_on(product), f"{_SOURCES} {_EXPERT_IDS} P {_OUTPUT}"
-    defines = down_and_sum_defines(product, cut, splits, top_k, room)
+    product: Product,
+    outcome: str,
+    is_gated: bool,
+    strips: int,
+    cut: FewRows,
+    groups: int,
+    is_listed: bool,
+) -> _Run:
+    room, jobs, gpu = few_rows.room_on(product), groups * ceil_div(strips, cut.strips), product.gpu
+    parameters = f"{few_rows.SOURCES} P{_INDICES}{_EXPERT_IDS}4i {_OUTPUT}"
+    defines = few_rows_defines(product, cut, outcome, is_gated, is_listed, room)
     launch = runtime.Launch(
         runtime.kernel(
-            "moe/down_and_sum.cu", "down_and_sum", parameters, product.device, **defines
+            "moe/few_rows.cu", "experts_few_rows", parameters, product.device, **defines
         ),
-        (strips * splits, product.m // top_k),
-        (cut.ways + 2) * 32,
+        min(jobs, gpu.sms * (2 if gpu.is_hopper else 1)),
+        (cut.strips * cut.ways + 2) * 32,
         shared_bytes=room,
-        cluster=splits,
         dependent=True,
     )
-    stage_bytes = cut.ways * STRIP_ROWS * product.chunk_bytes
-    return launch, _sources(
-        product, cut, few_rows.Timing(max(1, KNOBS["sum_head"] * 1024 // stage_bytes), 0, 0)
+    sizes = product.m, product.n, product.k, *few_rows.Timing(0, 0, 0)
+    w_map = few_rows.weight_maps(product, cut) if gpu.is_hopper else lambda _: b""
+    return lambda x, w, rows, fields: launch(
+        *(b"", w_map(w), x, w, *sizes),
+        *(indices(rows.groups)[0], *indices(rows.token_ids), *rows.ids, groups, product.m),
+        *(rows.x_is_by_token, rows.routing_is_earlier, *fields),
     )
 
 
 def many_rows_defines(
-    product: Product, outcome: str, is_gated: bool, gathers: bool
+    product: Product, cut: ManyRows, outcome: str, is_gated: bool, gathers: bool
 ) -> dict[str, object]:
     flags = {"PLAN_IS_GATED": int(is_gated), "PLAN_GATHERS": int(gathers)}
-    return product.defines | {"PLAN_OUTCOME": outcome} | flags
+    return product.defines | {"PLAN_TOKENS": cut.tokens, "PLAN_OUTCOME": outcome} | flags
 
 
 @lru_cache(maxsize=4096)
@@ -263,11 +204,11 @@ def _many_rows(
     cut: ManyRows,
     groups: int,
     gathers: bool,
-) -> Callable[[int, int, Rows, tuple[float, ...]], None]:
+) -> _Run:
     m, n, k, gpu = product.m, product.n, product.k, product.gpu
     widths = range(_WIDTH_STEP, cut.tokens + 1, _WIDTH_STEP)
     parameters = f"{'128s' * (1 + len(widths))} {_OUTPUT} P P {_INDICES} i i i i i"
-    defines = many_rows_defines(product, outcome, is_gated, gathers)
+    defines = many_rows_defines(product, cut, outcome, is_gated, gathers)
     launch = runtime.Launch(
         runtime.kernel(
             "moe/many_rows.cu", "experts_many_rows", parameters, product.device, **defines
@@ -282,7 +223,7 @@ def _many_rows(
     )
     x_maps = [runtime.tensor_maps_of(boxes.of_rows(m, k, width)) for width in widths]
     stage_bytes = cut.tokens * PLAIN_CHUNK_BYTES + cut.rows * product.chunk_bytes
-    stages = min(KNOBS["stages"], (gpu.shared_bytes(1) - _RING_BYTES) // stage_bytes)
+    stages = min(_MOST_STAGES, (gpu.shared_bytes(1) - _RING_BYTES) // stage_bytes)
     experts = n // (strips * STRIP_ROWS)
     is_read_once = groups <= 2 * experts  # the average expert has one group; see most_groups
     sizes = m, groups, k, stages, is_read_once

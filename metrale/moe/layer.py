@@ -160,19 +160,13 @@ def _run_slab(
     fields = kernels.output(experts._up, middle.data.ptr, intermediate, x_scale, experts.clamp)
     up_rows = Rows(groups, token_ids, id_fields, x_is_by_token=True)
     outcome = experts.activation.upper()
-    kernels.project(site, cuts.up, outcome, experts._up, x, up_rows, fields, experts._down)
+    kernels.project(site, cuts.up, outcome, experts._up, x, up_rows, fields)
     scale = NO_SCALE
     if middle_rule is not None:
         global_scale = runtime.empty((), F32, device)
         middle_rule.settled_for(middle).round_values(middle, middle, global_scale)
         scale = global_scale.data.ptr, 0, middle_rule.divides
 
-    if cuts.sum_splits:
-        fields = kernels.output(experts._down, y, hidden, scale)
-        kernels.down_and_sum(
-            site, cuts.down, cuts.sum_splits, experts._down, middle, id_fields, weights, fields
-        )
-        return
     results = runtime.empty((slots, hidden), F32, device, workspace="expert results")
     fields = kernels.output(experts._down, results.data.ptr, hidden, scale)
     down_rows = Rows(groups, None, id_fields, routing_is_earlier=True)

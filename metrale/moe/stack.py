@@ -10,8 +10,7 @@ from ..arrays import Array
 from ..nvfp4.tensor import Tensor, from_parts
 from ..nvfp4.tiles import Tiles
 from ..reference.floats import F32, U8
-from ..reference.gemm.plans import CHUNK, STRIP_ROWS, TILED_CHUNK_BYTES
-from ..reference.gpu import ceil_div
+from ..reference.gemm.plans import STRIP_ROWS
 from ..reference.nvfp4 import BLOCK
 
 Weight = Array | Tensor
@@ -29,8 +28,6 @@ class Stack:
         self.dtype: np.dtype | None = None if isinstance(first, Tensor) else first.dtype
         self.divides = isinstance(first, Tensor) and first.divides
         self.rows = self.count * strips * STRIP_ROWS
-        tiled_row = ceil_div(columns, CHUNK) * TILED_CHUNK_BYTES
-        self.expert_bytes = strips * STRIP_ROWS * (tiled_row if self.dtype is None else 2 * columns)
         self.storage: Any
         with runtime.cupy().cuda.Device(device):
             if self.dtype is None:

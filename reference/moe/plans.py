@@ -14,7 +14,7 @@ WORKSPACE_BYTES = 1 << 30
 _UNSORTED_SLOTS = 64  # as many as one warp can search
 _MOST_SLOTS = 1 << 17  # in a slab; the sort's work is slots times experts
 _FEW_ROWS_PER_EXPERT = 12
-_BLOCK_BYTES = 96 * 1024
+_JOB_BYTES = 48 * 1024
 
 
 class Sizes(NamedTuple):
@@ -48,8 +48,6 @@ class Plan(NamedTuple):
     sorts: bool
     up: Cut
     down: Cut
-    sum_splits: int
-    """If not zero, one kernel does down and the weighted sum, in clusters of so many blocks."""
     workspace_bytes: int
     """Without the 16-bit copy of a slab of x that W4A4 makes."""
 
@@ -63,19 +61,10 @@ def plan(tokens: int, top_k: int, sizes: Sizes, *, gpu: Gpu = H100) -> Plan:
     slots = tokens * top_k
     up, down = up_cut(slots, sizes, gpu, tokens), down_cut(slots, sizes, gpu, tokens)
     sorts = slots > _UNSORTED_SLOTS or isinstance(up, ManyRows)
-
-    sum_splits = 0
-    if tokens == 1 and top_k <= 16:
-        splits = 2 if gpu.is_hopper and top_k > 1 and sizes.down_strips * 4 <= gpu.sms * 3 else 1
-        ways = _ways_for_one_strip(ceil_div(sizes.padded_intermediate, CHUNK), sizes.is_nvfp4)
-        if ceil_div(top_k, splits) <= ways:
-            sum_splits, down = splits, FewRows(1, 1, ways, 1)
-
-    workspace = 2 * slots * sizes.padded_intermediate
-    workspace += 0 if sum_splits else 4 * slots * sizes.padded_hidden
+    workspace = slots * (2 * sizes.padded_intermediate + 4 * sizes.padded_hidden)
     if sorts:
         workspace += 8 * slots + 4 * (sizes.experts + 1) + 16 * most_groups(slots, sizes, up)
-    return Plan(tokens, sorts, up, down, sum_splits, workspace)
+    return Plan(tokens, sorts, up, down, workspace)
 
 
 def up_cut(rows: int, sizes: Sizes, gpu: Gpu, tokens: int | None = None) -> Cut:
@@ -95,26 +84,26 @@ def _cut(rows: int, tokens: int, sizes: Sizes, strips: int, k: int, gpu: Gpu) ->
     per_expert = ceil_div(rows, sizes.experts)
     if gpu.is_hopper and per_expert > _FEW_ROWS_PER_EXPERT and tokens > 16:
         return MANY_ROWS
-    if tokens == 1:
-        width = 1
-    else:
-        width = (
-            8 if tokens <= 8 or per_expert <= 4 else 16 if gpu.is_hopper or per_expert <= 16 else 32
-        )
+    width = _group_tokens(tokens, per_expert)
     if not sizes.is_nvfp4:
         return FewRows(width, 1, 4, 1)
 
-    # If all blocks can be resident at once, they are as narrow as that allows.
+    # With a job for each SM at most, jobs are as narrow as that allows.
     groups = min(rows, max(sizes.experts, rows // width))
     across = ceil_div(strips, max(1, gpu.sms // groups))
-    if groups <= gpu.sms and across < 8 and width <= 16:
-        return FewRows(width, across, 4 if across <= 3 else 2, 1)
-    # Otherwise they are just large enough to outweigh their start and end.
-    strip_bytes = STRIP_ROWS * ceil_div(k, CHUNK) * TILED_CHUNK_BYTES
-    across = next((count for count in (2, 4) if count * strip_bytes >= _BLOCK_BYTES), 8)
-    return FewRows(width, across, 8 // across, 1)
+    if groups <= gpu.sms and across <= 6 and width <= 16:
+        return FewRows(width, across, min(8, 12 // across), 1)
+    # Otherwise they are small, to end together, but outweigh their own start and end.
+    chunks = ceil_div(k, CHUNK)
+    if 2 * STRIP_ROWS * chunks * TILED_CHUNK_BYTES < _JOB_BYTES or width > 16:
+        return FewRows(width, 4, 2, 1)
+    return FewRows(width, 2, min((6, 4), key=lambda ways: round_up(chunks, ways)), 1)
 
 
-def _ways_for_one_strip(chunks: int, is_nvfp4: bool) -> int:
-    """The count that wastes the least on a last, partial stage."""
-    return min((12, 10, 8), key=lambda ways: round_up(chunks, ways)) if is_nvfp4 else 8
+def _group_tokens(tokens: int, per_expert: int) -> int:
+    """Enough for most experts to need one group, so that their weights are read once."""
+    if tokens == 1:
+        return 1
+    if tokens <= 8 or per_expert <= 4:
+        return 8
+    return 16 if tokens <= 16 or per_expert <= 16 else 32

@@ -35,7 +35,7 @@ template <class L> struct Producer {
   }
 
   // Copies x from anywhere: lane i gives the row of the block's token i, or -1 for zeros.
-  DEVICE void gather_x(int own_row, bool lets_next_start = true) {
+  DEVICE void gather_x(int own_row) {
     constexpr int ROUNDS = ceil_div(L::TOKENS, 4);
     int rows[ROUNDS];
 #pragma unroll
@@ -47,7 +47,6 @@ template <class L> struct Producer {
         if (token < work.tokens) copy_row(stage.x, sizeof(stage.x[0]), token, from.x, rows[i], number);
       }
       arrive_after_copies(filled);
-      if (lets_next_start && number + 1 + from.timing.lead >= work.end_stage) let_next_kernel_start();
     });
   }
 
@@ -131,17 +130,15 @@ template <class L> struct Producer {
 
   // An earlier kernel may be writing plain weights, so until it ends they only move to L2.
   // Tiles never change under a running kernel (see publish_tiles).
-  DEVICE void hold_back(int stages_copied) const {
-    if (!HOPPER || stages_copied != (IS_TILED ? min(from.timing.head, L::STAGES - 1) : 0)) return;
-    // The first stage's x, which everything waits for, must not queue behind more weights.
-    if (stages_copied) memory.ring.wait_until_filled({});
-    else wait_for_earlier_kernels();
-  }
-
   DEVICE void copy_weights() {
+    const int head = IS_TILED ? min(from.timing.head, L::STAGES - 1) : 0;
     if (!IS_TILED) prefetch_weights(work.first_stage, from.timing.head);
     for_each_stage([&](Stage& stage, Barrier& filled, int number) {
-      hold_back(number - work.first_stage);
+      if (HOPPER && number == work.first_stage + head) {
+        // The first stage's x, which everything waits for, must not queue behind more weights.
+        if (head) memory.ring.wait_until_filled({});
+        else wait_for_earlier_kernels();
+      }
       copy_weight_stage(stage, filled, number);
       if (number == work.first_stage + L::STAGES - 1) prefetch_weights(number + 1, from.timing.look_ahead);
     });
