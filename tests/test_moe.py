@@ -26,7 +26,7 @@ from metrale.reference.moe import plans
 
 # Two roundings to BF16, each of at most 2^-8 and on average of less than half that.
 ROUNDING = 2.0**-8
-every_path = pytest.mark.parametrize("tokens", [1, 5, 20, 150])
+every_path = pytest.mark.parametrize("tokens", [1, 5, 18, 150])
 KINDS = {
     "relu2": {"gated": False},
     "swiglu": {},
@@ -38,8 +38,8 @@ KINDS = {
 @every_path
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_formula(device, tokens, kind):
-    experts, x = layer(7, 208, 112, **KINDS[kind]), gaussian(0, tokens, 208)
-    routing = choices(0, tokens, 4, 7)
+    experts, x = layer(9, 208, 112, **KINDS[kind]), gaussian(0, tokens, 208)
+    routing = choices(0, tokens, 4, 9)
     y = forward_on(device, x, experts, *routing)
     assert relative_error(y, exact_forward(x, experts, *routing)) < ROUNDING
     assert_same_bytes(y, moe.forward(x, experts, *routing))
@@ -88,7 +88,7 @@ def test_any_shape_equals_the_twin(gpu, tokens, top_k, count, sizes, gated, stor
 
 @every_path
 def test_w4a4(device, tokens):
-    experts, x, routing = layer(7, 208, 112), gaussian(0, tokens, 208), choices(0, tokens, 4, 7)
+    experts, x, routing = layer(9, 208, 112), gaussian(0, tokens, 208), choices(0, tokens, 4, 9)
     y = forward_on(device, x, experts, *routing, x_recipe="modelopt")
     rounded = nvfp4.quantize(x, recipe="modelopt")
     assert_same_bytes(y, forward_on(device, rounded, experts, *routing))
@@ -101,7 +101,7 @@ def test_w4a4(device, tokens):
 
 
 def test_an_unused_slot_adds_nothing_whatever_its_weight(device):
-    experts, x = layer(7, 208, 112), gaussian(0, 2, 208)
+    experts, x = layer(9, 208, 112), gaussian(0, 2, 208)
     ids, weights = np.int32([[0, -1], [-1, -1]]), np.float32([[1, np.nan], [np.nan, np.nan]])
     for rows in (slice(None), slice(0, 1), slice(1, 2)):
         y = host(forward_on(device, x[rows], experts, ids[rows], weights[rows]))
@@ -112,8 +112,8 @@ def test_an_unused_slot_adds_nothing_whatever_its_weight(device):
 
 @every_path
 def test_one_expert_takes_all_after_a_call_that_left_nan_behind(device, tokens):
-    experts, x = layer(7, 208, 112), gaussian(0, tokens, 208)
-    ids, weights = choices(0, tokens, 4, 7)
+    experts, x = layer(9, 208, 112), gaussian(0, tokens, 208)
+    ids, weights = choices(0, tokens, 4, 9)
     assert np.isnan(host(forward_on(device, x * BF16.type(np.nan), experts, ids, weights))).all()
     ids = np.where(ids < 0, ids, 5)
     y = forward_on(device, x, experts, ids, weights)
@@ -122,7 +122,7 @@ def test_one_expert_takes_all_after_a_call_that_left_nan_behind(device, tokens):
 
 @every_path
 def test_nan_stays_with_its_token(device, tokens):
-    experts, x, routing = layer(7, 208, 112), gaussian(0, tokens, 208), choices(0, tokens, 4, 7)
+    experts, x, routing = layer(9, 208, 112), gaussian(0, tokens, 208), choices(0, tokens, 4, 9)
     clean = moe.forward(x, experts, *routing)
     x[0, 3] = np.inf
     y = host(forward_on(device, x, experts, *routing))
@@ -133,18 +133,36 @@ def test_nan_stays_with_its_token(device, tokens):
 
 @every_path
 def test_shards_add_up_to_the_layer(device, tokens):
-    whole, x, routing = layer(7, 208, 112), gaussian(0, tokens, 208), choices(0, tokens, 4, 7)
+    whole, x, routing = layer(9, 208, 112), gaussian(0, tokens, 208), choices(0, tokens, 4, 9)
     total = 0
-    for own in (slice(0, 3), slice(3, 7)):
+    for own in (slice(0, 3), slice(3, 9)):
         parts = whole.up[own], whole.down[own], whole.gate[own]
-        shard = moe.Experts(*parts, activation="silu", first_id=own.start)
+        shard = moe.Experts(*parts, activation="silu", first_id=own.start, layer_size=9)
         total += host(forward_on(device, x, shard, *routing)).astype(F32)
     assert relative_error(total, exact_forward(x, whole, *routing)) < ROUNDING
 
 
+def test_a_shard_is_planned_for_its_share():
+    whole, shard = layer(9, 32, 16), layer(9, 32, 16, layer_size=256)
+    assert (moe.plan(64, 6, whole).up.tokens, moe.plan(64, 6, shard).up.tokens) == (128, 8)
+
+
+@pytest.mark.gpu
+def test_padding_and_missing_tokens_equal_the_twin_beside_infinities():
+    experts = layer(3, 40, 20, gated=False, stored=BF16, clamp=2)
+    x, routing, offsets = gaussian(0, 4, 40), choices(0, 4, 2, 3), np.int32([0, 3, 3, 3])
+    x[0, 3] = experts.up[0][5, 7] = np.inf
+    assert_same_bytes(forward_on("cuda", x, experts, *routing), moe.forward(x, experts, *routing))
+    ups = [
+        moe.grouped_up(on(d, x), experts.to(d), on(d, offsets), token_ids=on(d, offsets * 2 - 1))[1]
+        for d in ("cuda", "cpu")
+    ]
+    assert_same_bytes(*ups)
+
+
 def test_an_id_is_not_cut_to_32_bits(device):
     ids, weights = np.int64([[1 << 32, -(1 << 32)]]), np.ones((1, 2), F32)
-    y = forward_on(device, gaussian(0, 1, 208), layer(7, 208, 112), ids, weights)
+    y = forward_on(device, gaussian(0, 1, 208), layer(9, 208, 112), ids, weights)
     assert not host(y).astype(F32).any()
 
 
@@ -152,7 +170,7 @@ def test_slabs(device, monkeypatch):
     monkeypatch.setattr(plans, "WORKSPACE_BYTES", 300_000)
     monkeypatch.setattr(reference.moe, "plan", plans.plan.__wrapped__)
     monkeypatch.setattr(reference.moe.twin, "plan", plans.plan.__wrapped__)
-    experts, x, routing = layer(7, 208, 112), gaussian(0, 155, 208), choices(0, 155, 4, 7)
+    experts, x, routing = layer(9, 208, 112), gaussian(0, 155, 208), choices(0, 155, 4, 9)
     cuts = moe.plan(155, 4, experts)
     assert cuts.slab_tokens < 155
     assert cuts.workspace_bytes <= 300_000
@@ -163,7 +181,7 @@ def test_slabs(device, monkeypatch):
 
 @pytest.mark.parametrize(("tokens", "top_k"), [((0,), 4), ((3,), 0), ((), 4), ((2, 3), 4)])
 def test_leading_axes_and_out(device, tokens, top_k):
-    experts, x = layer(7, 208, 112), gaussian(0, *tokens, 208)
+    experts, x = layer(9, 208, 112), gaussian(0, *tokens, 208)
     ids, weights = (a.reshape(*tokens, top_k) for a in choices(0, x.size // 208, top_k, 7))
     expected, x = moe.forward(x, experts, ids, weights), on(device, x)
     assert moe.forward(x, experts.to(device), on(device, ids), on(device, weights), out=x) is x
@@ -195,11 +213,12 @@ def test_grouped_projections(device, offsets, gated):
 
 
 @pytest.mark.parametrize("rows", [3, 200])
-def test_a_token_id_outside_x_reads_zeros(device, rows):
+@pytest.mark.parametrize("recipe", [None, "modelopt"])
+def test_a_token_id_outside_x_reads_zeros(device, rows, recipe):
     x, experts = on(device, gaussian(0, 2, 208)), layer(4, 208, 112).to(device)
     token_ids = np.resize([-1, 1, 2], rows)
     offsets = on(device, np.int64([0, rows, rows, rows, rows]))
-    _, up = moe.grouped_up(x, experts, offsets, token_ids=on(device, token_ids))
+    _, up = moe.grouped_up(x, experts, offsets, token_ids=on(device, token_ids), x_recipe=recipe)
     np.testing.assert_array_equal(host(up).astype(F32).any(axis=1), token_ids == 1)
 
 
@@ -240,6 +259,8 @@ def test_experts_give_back_their_weights(device, kind):
         (lambda e: {"down": e.up}, r"down\[0\] has shape"),
         (lambda e: {"gate": [w.dequantize(dtype=BF16) for w in e.gate]}, r"gate\[0\] is bfloat16"),
         (lambda e: {"activation": "gelu"}, "activation is 'gelu'"),
+        (lambda e: {"up": None}, "up is a"),
+        (lambda e: {"layer_size": 2}, "layer_size is 2"),
         (lambda e: {"clamp": 0}, "must be positive"),
     ],
 )
@@ -265,3 +286,11 @@ def test_bad_calls(change, message):
     good = {"x": gaussian(0, 2, 32), "experts": layer(3, 32, 16)}
     with pytest.raises((TypeError, ValueError), match=message):
         moe.forward(**good | {"expert_ids": ids, "weights": weights} | change)
+
+
+@pytest.mark.parametrize(
+    "offsets", [[0, 2, 1, 3], [-1, 0, 0, 3], [0, 0, 0, 4], [0, 2**63 - 1, -2, 3]]
+)
+def test_bad_offsets(offsets):
+    with pytest.raises(ValueError, match="offsets must not decrease"):
+        moe.grouped_down(gaussian(0, 3, 16), layer(3, 32, 16), np.int64(offsets))

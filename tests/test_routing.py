@@ -46,6 +46,11 @@ def test_nan_loses(device):
     assert host(ids).tolist() == [2, 1, 0]
 
 
+def test_nan_spreads_through_a_softmax(device):
+    _, weights = moe.route(on(device, np.float32([[np.nan, 1, 5], [0, np.inf, 3], [0, 1, 2]])), 2)
+    assert np.isnan(host(weights)).tolist() == [[True, True], [True, True], [False, False]]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("scoring", SCORINGS)
 @given(

@@ -148,14 +148,14 @@ def test_threads_share_nothing(cp, m, k):
         list(pool.map(work, range(3)))
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 20, 150])
+@pytest.mark.parametrize("tokens", [1, 5, 18, 150])
 @pytest.mark.parametrize("late", ["x", "logits"])
 def test_a_mixture_waits_for_a_slow_producer(cp, tokens, late):
     def run(x, logits, experts):
         return moe.forward(x, experts, *moe.route(logits, 4))
 
-    given = {"x": gaussian(0, tokens, 208), "logits": gaussian(1, tokens, 7)}
-    experts = layer(7, 208, 112)
+    given = {"x": gaussian(0, tokens, 208), "logits": gaussian(1, tokens, 9)}
+    experts = layer(9, 208, 112)
     with cp.cuda.Stream(non_blocking=True):
         arguments = {name: cp.asarray(value) for name, value in given.items()}
         run(**arguments, experts=(placed := experts.to("cuda")))
@@ -163,19 +163,19 @@ def test_a_mixture_waits_for_a_slow_producer(cp, tokens, late):
         assert_same_bytes(y, run(**given, experts=experts))
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 20, 150])
+@pytest.mark.parametrize("tokens", [1, 5, 18, 150])
 def test_a_graph_of_mixtures_follows_new_routing(cp, tokens):
     def layers(x, ids, weights, experts):
         for _ in range(3):
             x = moe.forward(x, experts, ids, weights)
         return x
 
-    experts, x = layer(7, 208, 112, clamp=1), gaussian(0, tokens, 208)
+    experts, x = layer(9, 208, 112, clamp=1), gaussian(0, tokens, 208)
     with cp.cuda.Stream(non_blocking=True) as stream:
-        given = [*map(cp.asarray, (x, *choices(0, tokens, 4, 7))), experts.to("cuda")]
+        given = [*map(cp.asarray, (x, *choices(0, tokens, 4, 9))), experts.to("cuda")]
         graph, y = captured(stream, lambda: layers(*given))
         for seed in (1, 2):
-            ids, weights = choices(seed, tokens, 4, 7)
+            ids, weights = choices(seed, tokens, 4, 9)
             given[1].set(ids)
             given[2].set(weights)
             graph.launch()

@@ -7,10 +7,11 @@
 #include "moe/routing.cuh"
 
 using L = Layout<ELEMENT, WEIGHTS, PLAN_TOKENS, PLAN_STRIPS, PLAN_WAYS, 1, SHARED_BYTES>;
+using Multiplier = Consumer<L, true>;
 using Output = QuadOutput<ELEMENT, PLAN_OUTCOME, PLAN_IS_GATED>;
 
 struct Rows {
-  const Group* groups;  // if null, rows are slots, and groups are found from the ids
+  const Group* groups;  // with PLAN_IS_LISTED; otherwise rows are slots
   Indices token_ids;    // with groups: each row's row of x; if null, its own
   ExpertIds ids;
   int most_groups, x_rows;
@@ -110,12 +111,12 @@ extern "C" __global__ void __launch_bounds__(L::THREADS, 1 + HOPPER)
   if (warp == L::CONSUMERS && is_elected()) prefetch(from.weight_map);
 #endif
   constexpr int ARRIVALS = Producer<L>::COPY_ARRIVALS + Producer<L>::GATHER_ARRIVALS;
-  memory.ring.init(L::STAGES, L::THREADS, ARRIVALS, L::CONSUMERS * Consumer<L>::ARRIVALS);
+  memory.ring.init(L::STAGES, L::THREADS, ARRIVALS, L::CONSUMERS * Multiplier::ARRIVALS);
   publish_barriers();
   __syncthreads();
 
   Work work = {0, 0, L::STRIPS, 0, 0, 0, int(ceil_div(u32(from.columns), L::WAYS * CHUNK)), true};
-  const Consumer<L> consumer = {work, memory, int(warp / L::WAYS), int(warp % L::WAYS)};
+  const Multiplier consumer = {work, memory, int(warp / L::WAYS), int(warp % L::WAYS)};
   const auto addresses = consumer.addresses();
   if (!rows.routing_is_earlier) wait_for_earlier_kernels();
   const Groups groups = {rows};
@@ -150,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(L::THREADS, 1 + HOPPER)
     const auto sync_strip = [&] { L::WAYS == 1 ? __syncwarp() : sync_threads(1 + consumer.strip, L::WAYS * WARP); };
     work.tokens = members.count;
     const Output::Loaded loaded = output.load(members.expert, quad);
-    Consumer<L>::Sums sums = {};
+    Multiplier::Sums sums = {};
     consumer.multiply(sums, addresses, at);
     consumer.send(sums);
     const Quad multipliers = output.multipliers(loaded, L::Weights::SHRINK);

@@ -1,5 +1,5 @@
 // Chooses each token's experts from its router logits. A block is one warp, and takes one token.
-// Among equal scores the lower index wins; a NaN loses to everything.
+// Among equal scores the lower index wins; a NaN score counts as minus infinity.
 #include "common/exponential.cuh"
 #include "common/pipeline.cuh"
 

@@ -1,6 +1,5 @@
 """The experts of one layer."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +15,7 @@ from ..reference.moe.twin import ACTIVATIONS
 from .stack import Stack, Weight
 
 MAX_EXPERTS = 4096
+MAX_WIDTH = 1 << 24
 
 
 class Experts:
@@ -27,6 +27,7 @@ class Experts:
     activation: "relu2" or "silu".
     clamp: the most that the activation's input may be; with a gate, also the size of up.
     first_id: the expert id of the first of these, when they are one shard of a layer.
+    layer_size: the number of experts in that layer, from which the plan expects its share of slots.
 
     On a GPU the matrices are copied into one rearranged stack; `up`, `gate` and `down` are then
     computed on each use.
@@ -41,6 +42,7 @@ class Experts:
         activation: str = "relu2",
         clamp: float | None = None,
         first_id: int = 0,
+        layer_size: int | None = None,
     ) -> None:
         if activation not in ACTIVATIONS:
             raise ValueError(
@@ -52,14 +54,17 @@ class Experts:
         ups, downs = _matrices("up", up), _matrices("down", down)
         gates = None if gate is None else _matrices("gate", gate)
         _require_alike(ups, downs, gates)
-        layer = reference.moe.Experts(ups, downs, gates, activation, clamp, first_id)
+        if layer_size is not None:
+            layer_size = arrays.integer("moe.Experts: layer_size", layer_size, len(ups), 1 << 31)
+        layer = reference.moe.Experts(ups, downs, gates, activation, clamp, first_id, layer_size)
         if max(layer.sizes.up_strips, layer.sizes.down_strips) * STRIP_ROWS * len(ups) > MAX_EXTENT:
             raise ValueError(f"moe.Experts: a projection has more than {MAX_EXTENT} rows in all")
         self._place(layer, _device_of(ups[0]))
 
     def _place(self, layer: reference.moe.Experts, device: Device) -> "Experts":
         sizes = self._sizes = layer.sizes
-        self._device, self._options = device, (layer.activation, layer.clamp, layer.first_id)
+        self._device = device
+        self._options = layer.activation, layer.clamp, layer.first_id, layer.layer_size
         self._dtype = None if sizes.is_nvfp4 else layer.up[0].dtype
         if device is None:
             self._layer = layer
@@ -84,6 +89,10 @@ class Experts:
     @property
     def first_id(self) -> int:
         return self._options[2]
+
+    @property
+    def layer_size(self) -> int:
+        return self._options[3] or len(self)
 
     @property
     def device(self) -> str:
@@ -135,7 +144,10 @@ class Experts:
     def _require_fit(self, operation: str, dtype: np.dtype, device: Device) -> None:
         arrays.require_device(f"{operation}: experts", self._device, device)
         if self._dtype is not None and self._dtype not in (dtype, BF16):
-            raise TypeError(f"{operation}: the experts are {self._dtype}, so x must be too")
+            raise TypeError(
+                f"{operation}: the experts are {self._dtype}, so x must be too; "
+                "with an NVFP4 x, give that as dtype"
+            )
 
 
 def _placed(layer: reference.moe.Experts, device: Device) -> Experts:
@@ -149,6 +161,9 @@ def require_experts(operation: str, value: object) -> None:
 
 
 def _matrices(name: str, given: Iterable[Weight]) -> list[Weight]:
+    if not isinstance(given, Iterable | Tensor):
+        kind = arrays.type_name(given)
+        raise TypeError(f"moe.Experts: {name} is a {kind}; it must hold a matrix for each expert")
     matrices = [
         matrix
         if isinstance(matrix, Tensor)
@@ -174,9 +189,9 @@ def _format_of(matrix: Weight) -> str:
 
 def _require_alike(up: list[Weight], down: list[Weight], gate: list[Weight] | None) -> None:
     first = up[0]
-    if len(first.shape) != 2 or not math.prod(first.shape):
+    if len(first.shape) != 2 or not all(1 <= size <= MAX_WIDTH for size in first.shape):
         raise ValueError(
-            f"moe.Experts: up[0] has shape {first.shape}; it must be (I, H), not empty"
+            f"moe.Experts: up[0] has shape {first.shape}; it must be (I, H), each from 1 to 2^24"
         )
     for side, matrices in {"up": up, "down": down, "gate": gate or up}.items():
         if len(matrices) != len(up):

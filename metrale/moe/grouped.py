@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import activations, arrays, reference, runtime
@@ -99,7 +98,8 @@ class _Call:
         experts._require_fit(name, self.dtype, self.device)
         sizes = experts.sizes
         k, self.n = (sizes.hidden, sizes.intermediate)[:: 1 if is_up else -1]
-        arrays.require_shape(f"{name}: x", self.x.shape, (self.x.shape[0], k))
+        if self.x.shape[1:] != (k,):
+            raise ValueError(f"{name}: x has shape {self.x.shape}; it must be (rows, {k})")
         self.token_ids = (
             None if token_ids is None else _indices(f"{name}: token_ids", token_ids, self.device)
         )
@@ -110,7 +110,7 @@ class _Call:
             )
         self.offsets = _indices(f"{name}: offsets", offsets, self.device)
         arrays.require_shape(f"{name}: offsets", self.offsets.shape, (sizes.experts + 1,))
-        if self.device is None and (np.diff(self.offsets, prepend=0, append=self.rows) < 0).any():
+        if self.device is None and (edges := [0, *self.offsets, self.rows]) != sorted(edges):
             raise ValueError(f"{name}: offsets must not decrease, and must lie in [0, {self.rows}]")
 
     def rule(self, recipe: str | None, amax: object, global_scale: object) -> Rule | None:

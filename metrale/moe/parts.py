@@ -3,7 +3,7 @@
 from .. import arrays, nvfp4, runtime
 from ..arrays import Array
 from ..reference.floats import U8
-from ..reference.nvfp4 import BLOCK
+from ..reference.nvfp4 import BLOCK, swizzled_size
 
 _LAYOUTS = ("plain", "swizzled", "transposed-scales", "input-major")
 
@@ -33,8 +33,11 @@ def tensors_from_parts(
     if codes.ndim != 3 or (layout == "input-major" and codes.shape[1] % BLOCK):
         raise ValueError(f"{name}: codes has shape {codes.shape}, which does not suit {layout!r}")
     scales = arrays.byte_array(f"{name}: scales", scales, 2 if layout == "swizzled" else 3)
-    if len(scales) != len(codes):
-        raise ValueError(f"{name}: scales has {len(scales)} experts, and codes {len(codes)}")
+    count, rows, half_columns = codes.shape
+    n, k = (2 * half_columns, rows) if layout == "input-major" else (rows, 2 * half_columns)
+    shapes = {"plain": (n, k // BLOCK), "swizzled": (swizzled_size(n, k // BLOCK),)}
+    needed = count, *shapes.get(layout, (k // BLOCK, n))
+    arrays.require_shape(f"{name}: for the layout {layout!r}, scales", scales.shape, needed)
     numbers = arrays.float32s(f"{name}: global_scales", global_scales, arrays.device_of(codes))
     if numbers.size != 1:
         arrays.require_shape(f"{name}: global_scales", numbers.shape, (len(codes),))
@@ -44,8 +47,7 @@ def tensors_from_parts(
         if layout == "input-major":
             own_codes = _output_major(own_codes)
         if layout == "swizzled":
-            rows, half_columns = own_codes.shape
-            own_scales = nvfp4.unswizzle_scales(own_scales, (rows, 2 * half_columns // BLOCK))
+            own_scales = nvfp4.unswizzle_scales(own_scales, (n, k // BLOCK))
         elif layout != "plain":
             own_scales = nvfp4.transpose(own_scales)
         number = numbers if numbers.size == 1 else numbers[index]

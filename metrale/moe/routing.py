@@ -39,7 +39,8 @@ def route(
         counts as the sum of its two best.
     normalize, scale: the weights are divided by their sum, and multiplied by `scale`.
 
-    The lower id wins a tie, and NaN loses.
+    The lower id wins a tie, and a NaN score counts as minus infinity. One NaN or +inf among a
+    token's logits makes all of its softmax NaN.
     """
     logits = arrays.array("moe.route: logits", logits, FLOATS, 1)
     experts, device = logits.shape[-1], arrays.device_of(logits)

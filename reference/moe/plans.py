@@ -13,7 +13,7 @@ WORKSPACE_BYTES = 1 << 30
 
 _UNSORTED_SLOTS = 64  # as many as one warp can search
 _MOST_SLOTS = 1 << 17  # in a slab; the sort's work is slots times experts
-_FEW_ROWS_PER_EXPERT = 12
+_FEW_ROWS_PER_EXPERT = 8  # above this, the popular experts of a skewed routing need wgmma
 _JOB_BYTES = 48 * 1024
 
 
@@ -25,6 +25,8 @@ class Sizes(NamedTuple):
     intermediate: int
     is_gated: bool
     is_nvfp4: bool
+    layer_size: int | None = None
+    """The number of experts in the whole layer, if these are a shard of it."""
 
     @property
     def padded_hidden(self) -> int:
@@ -59,7 +61,8 @@ def plan(tokens: int, top_k: int, sizes: Sizes, *, gpu: Gpu = H100) -> Plan:
     most_slots = min(_MOST_SLOTS, (WORKSPACE_BYTES - 20 * sizes.experts - 4) // slot_bytes)
     tokens = even_part(tokens, max(1, most_slots // top_k))
     slots = tokens * top_k
-    up, down = up_cut(slots, sizes, gpu, tokens), down_cut(slots, sizes, gpu, tokens)
+    local = ceil_div(slots * sizes.experts, sizes.layer_size or sizes.experts)
+    up, down = up_cut(local, sizes, gpu, tokens), down_cut(local, sizes, gpu, tokens)
     sorts = slots > _UNSORTED_SLOTS or isinstance(up, ManyRows)
     workspace = slots * (2 * sizes.padded_intermediate + 4 * sizes.padded_hidden)
     if sorts:

@@ -1,7 +1,8 @@
 """y[t] = the sum over t's slots of weight * down(activation(gate(x[t])) * up(x[t]))."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -30,12 +31,15 @@ class Experts:
     activation: str = "relu2"
     clamp: float | None = None
     first_id: int = 0
+    layer_size: int | None = None
 
     @property
     def sizes(self) -> Sizes:
         intermediate, hidden = self.up[0].shape
-        is_nvfp4 = hasattr(self.up[0], "codes")
-        return Sizes(len(self.up), hidden, intermediate, self.gate is not None, is_nvfp4)
+        is_nvfp4 = hasattr(self.up[0], "divides")
+        return Sizes(
+            len(self.up), hidden, intermediate, self.gate is not None, is_nvfp4, self.layer_size
+        )
 
 
 @np.errstate(all="ignore")
@@ -58,7 +62,7 @@ def forward(
     sizes, top_k, dtype = experts.sizes, expert_ids.shape[-1], _result_dtype(x, dtype)
     if expert_ids.size == 0:
         return np.zeros(x.shape, dtype)
-    x = _quantized(x, x_recipe, x_amax, x_global_scale)
+    x, experts = _quantized(x, x_recipe, x_amax, x_global_scale), _padded(experts)
     expert_ids, weights = expert_ids.reshape(-1, top_k), weights.reshape(-1, top_k).astype(F32)
     cuts = plan(len(expert_ids), top_k, sizes, gpu=gpu)
     y = np.empty((len(expert_ids), sizes.hidden), dtype)
@@ -120,6 +124,19 @@ def grouped_down(
     return round_to(_project(x, np.arange(x.shape[0]), experts.down, offsets, cut, dtype), dtype)
 
 
+def _padded(experts: Experts) -> Experts:
+    """As on the GPU. It shows only where x is infinite: the padding's results are then NaN."""
+    extra = experts.sizes.padded_intermediate - experts.sizes.intermediate
+    if not extra:
+        return experts
+    return replace(
+        experts,
+        up=[np.pad(w, ((0, extra), (0, 0))) for w in experts.up],
+        gate=experts.gate and [np.pad(w, ((0, extra), (0, 0))) for w in experts.gate],
+        down=[np.pad(w, ((0, 0), (0, extra))) for w in experts.down],
+    )
+
+
 def _result_dtype(x: Any, dtype: DTypeLike | None) -> np.dtype:
     return np.dtype(getattr(x, "dtype", BF16) if dtype is None else dtype)
 
@@ -140,16 +157,28 @@ def _project(
     cut: Cut,
     dtype: np.dtype,
 ) -> Any:
-    """float32 results by sorted row. A row without an expert or without a token is zeros."""
+    """float32 results by sorted row. A row without an expert is zeros."""
     if matrices is None:
         return None
     (n, k), known_tokens = matrices[0].shape, int(np.prod(x.shape[:-1]))
     results = np.zeros((len(tokens), n), F32)
+    is_known = (tokens >= 0) & (tokens < known_tokens)
     for w, (first, end) in zip(matrices, pairwise(offsets), strict=True):
-        rows = first + np.flatnonzero((tokens[first:end] >= 0) & (tokens[first:end] < known_tokens))
-        if len(rows):
-            results[rows] = scaled_sums(x, w, cut.chains(k), tokens[rows], np.arange(n), dtype)
+        sums = partial(scaled_sums, w=w, chains=cut.chains(k), outputs=np.arange(n), dtype=dtype)
+        rows = np.arange(first, end)
+        if len(known := rows[is_known[rows]]):
+            results[known] = sums(x, tokens=tokens[known])
+        if len(unknown := rows[~is_known[rows]]) and known_tokens:
+            results[unknown] = sums(_zeros_like_a_token(x), tokens=np.arange(1))
     return results
+
+
+def _zeros_like_a_token(x: Any) -> Any:
+    k = x.shape[-1]
+    if isinstance(x, np.ndarray):
+        return np.zeros((1, k), x.dtype)
+    codes, scales = (np.zeros((1, k // size), np.uint8) for size in (2, nvfp4.BLOCK))
+    return nvfp4.Tensor(codes, scales, x.global_scale, x.divides)
 
 
 def _activate(gate: np.ndarray | None, up: np.ndarray, experts: Experts) -> np.ndarray:

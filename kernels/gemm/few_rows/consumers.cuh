@@ -3,12 +3,12 @@
 #include "common/cluster.cuh"
 #include "gemm/few_rows/layout.cuh"
 
-template <class L> struct Consumer {
+template <class L, bool X_IS_GATHERED = !HOPPER> struct Consumer {
   using Half = typename L::Half;
   using Weights = typename L::Weights;
   static constexpr int TOKEN_TILES = ceil_div(L::TOKENS, MMA_COLUMNS);
   // compute-sanitizer cannot follow one lane that speaks for its warp to a cp.async producer.
-  static constexpr int ARRIVALS = HOPPER ? 1 : WARP;
+  static constexpr int ARRIVALS = X_IS_GATHERED ? WARP : 1;
   using Sums = float[STRIP_TILES][TOKEN_TILES][4];
 
   const Work& work;

@@ -56,7 +56,7 @@ template <class Activation, class Stored, int MOST_TOKENS, int GROUPS, int TILES
 
   template <class Schedule, class Finisher> DEVICE void run(Schedule schedule, Finisher finisher) {
     const int warp = warp_id();
-    ring.init(setting.stages, THREADS, 2, setting.shares_x ? 2 * WARPS : WARPS);
+    ring.init(setting.stages, THREADS, Schedule::GATHERS_X ? 1 + WARP : 2, setting.shares_x ? 2 * WARPS : WARPS);
     if (warp == WARPS + 3 && is_elected()) finisher.init();
     publish_barriers();
     if (setting.is_paired) arrive_in_cluster();
@@ -138,7 +138,7 @@ template <class Activation, class Stored, int MOST_TOKENS, int GROUPS, int TILES
       for (int i = 0; i < setting.stages; i++, at.advance(setting.stages)) ring.wait_until_free(at);
   }
 
-  // Three warps take the chunks in turn. Eight lanes copy a token's chunk.
+  // Three warps take the chunks in turn, which needs three stages or more. Eight lanes copy a token's chunk.
   template <class Schedule> DEVICE void gather_x(Schedule schedule, Job job, int turn) {
     const u32 piece = lane_id() % 8, row_bytes = schedule.columns * sizeof(Half);
     RingPosition at;
@@ -164,8 +164,7 @@ template <class Activation, class Stored, int MOST_TOKENS, int GROUPS, int TILES
         }
         wait_for_own_copies();
         show_to_wgmma();
-        __syncwarp();
-        if (is_elected()) ring.filled[at.slot].arrive();
+        ring.filled[at.slot].arrive();
       }
     } while (schedule.next(job));
     let_next_kernel_start();
