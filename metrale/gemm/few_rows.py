@@ -90,7 +90,7 @@ def _timing(product: Product, plan: FewRows) -> Timing:
     if product.is_tiled:
         head_bytes = min(max(block_bytes // 2, 48 * _KIB), 84 * _KIB)
         lead = round((40 if is_memory_bound else 24) * _KIB / stage_bytes) + stages // 28
-        if is_memory_bound and block_bytes <= 96 * _KIB:
+        if is_memory_bound and block_bytes <= 150 * _KIB:
             lead = stages
     else:
         head_bytes, lead = 32 * _KIB, 0

@@ -91,11 +91,12 @@ def _cut(rows: int, tokens: int, sizes: Sizes, strips: int, k: int, gpu: Gpu) ->
     if not sizes.is_nvfp4:
         return FewRows(width, 1, 4, 1)
 
-    # With a job for each SM at most, jobs are as narrow as that allows.
+    # If every block can have just one job, with one or two blocks to an SM, jobs are that narrow.
     groups = min(rows, max(sizes.experts, rows // width))
-    across = ceil_div(strips, max(1, gpu.sms // groups))
-    if groups <= gpu.sms and across <= 6 and width <= 16:
-        return FewRows(width, across, min(8, 12 // across), 1)
+    for blocks in (gpu.sms, 2 * gpu.sms)[: 1 + gpu.is_hopper]:
+        across = ceil_div(strips, max(1, blocks // groups))
+        if groups <= blocks and across <= 4 and width <= 16:
+            return FewRows(width, across, min(8, 12 // across), 1)
     # Otherwise they are small, to end together, but outweigh their own start and end.
     chunks = ceil_div(k, CHUNK)
     if 2 * STRIP_ROWS * chunks * TILED_CHUNK_BYTES < _JOB_BYTES or width > 16:
