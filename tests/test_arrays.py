@@ -116,7 +116,9 @@ def test_inputs_are_left_alone(device):
 
 
 def test_importing_loads_no_cuda():
+    # cuda-bindings 12 makes its empty namespace as Python starts.
     script = (
-        "import metrale, sys; print([m for m in sys.modules if m.startswith(('cupy', 'cuda'))])"
+        "import sys; before = set(sys.modules); import metrale;"
+        "print([m for m in set(sys.modules) - before if m.startswith(('cupy', 'cuda'))])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
