@@ -40,16 +40,25 @@ def linear(
     `rows` and `columns` choose part of the result, taken as [M, N]; only that part is computed.
     """
     (n, k), m = w.shape, math.prod(x.shape[:-1])
-    dtype = np.dtype(getattr(x, "dtype", BF16) if dtype is None else dtype)
+    dtype = result_dtype(x, dtype)
     tokens, outputs = _chosen(rows, m), _chosen(columns, n)
     shape = (*x.shape[:-1], len(outputs)) if rows is None else (len(tokens), len(outputs))
-    if x_recipe is not None:
-        x = nvfp4.quantize(x, recipe=x_recipe, amax=x_amax, global_scale=x_global_scale)
+    x = quantized_if_asked(x, x_recipe, x_amax, x_global_scale)
     if not (len(tokens) and len(outputs) and k):
         addend = fma(0, 1, -0.0 if bias is None else bias[outputs])
         return round_to(np.broadcast_to(addend, (len(tokens), len(outputs))), dtype).reshape(shape)
     chains = plan(m, n, k, nvfp4=not isinstance(w, np.ndarray), gpu=gpu).chains(k)
     return round_to(scaled_sums(x, w, chains, tokens, outputs, dtype, bias), dtype).reshape(shape)
+
+
+def result_dtype(x: Any, dtype: DTypeLike | None) -> np.dtype:
+    return np.dtype(getattr(x, "dtype", BF16) if dtype is None else dtype)
+
+
+def quantized_if_asked(x: Any, recipe: str | None, amax: Any, global_scale: Any) -> Any:
+    if recipe is None:
+        return x
+    return nvfp4.quantize(x, recipe=recipe, amax=amax, global_scale=global_scale)
 
 
 def scaled_sums(

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from .. import nvfp4
 from ..elementary import sigmoid
-from ..floats import BF16, F32, fma, round_to
+from ..floats import F32, fma, round_to
 from ..gemm.plans import Plan as Cut
-from ..gemm.twin import scaled_sums
+from ..gemm.twin import quantized_if_asked, result_dtype, scaled_sums
 from ..gpu import H100, Gpu
 from .plans import Sizes, down_cut, plan, up_cut
 from .routing import sort
@@ -59,10 +59,10 @@ def forward(
     gpu: Gpu = H100,
 ) -> np.ndarray:
     """The bytes that `metrale.moe.forward` gives on `gpu`."""
-    sizes, top_k, dtype = experts.sizes, expert_ids.shape[-1], _result_dtype(x, dtype)
+    sizes, top_k, dtype = experts.sizes, expert_ids.shape[-1], result_dtype(x, dtype)
     if expert_ids.size == 0:
         return np.zeros(x.shape, dtype)
-    x, experts = _quantized(x, x_recipe, x_amax, x_global_scale), _padded(experts)
+    x, experts = quantized_if_asked(x, x_recipe, x_amax, x_global_scale), _padded(experts)
     expert_ids, weights = expert_ids.reshape(-1, top_k), weights.reshape(-1, top_k).astype(F32)
     cuts = plan(len(expert_ids), top_k, sizes, gpu=gpu)
     y = np.empty((len(expert_ids), sizes.hidden), dtype)
@@ -74,7 +74,7 @@ def forward(
             _project(x, tokens, ws, offsets, cuts.up, dtype) for ws in (experts.gate, experts.up)
         )
         middle: Any = round_to(_activate(gate, up, experts), dtype)
-        middle = _quantized(
+        middle = quantized_if_asked(
             middle, intermediate_recipe, intermediate_amax, intermediate_global_scale
         )
         results = _project(middle, np.arange(len(tokens)), experts.down, offsets, cuts.down, dtype)
@@ -101,8 +101,8 @@ def grouped_up(
     gpu: Gpu = H100,
 ) -> tuple[np.ndarray | None, np.ndarray]:
     tokens = np.arange(x.shape[0]) if token_ids is None else token_ids
-    cut, dtype = up_cut(max(1, len(tokens)), experts.sizes, gpu), _result_dtype(x, dtype)
-    x = _quantized(x, x_recipe, x_amax, x_global_scale)
+    cut, dtype = up_cut(max(1, len(tokens)), experts.sizes, gpu), result_dtype(x, dtype)
+    x = quantized_if_asked(x, x_recipe, x_amax, x_global_scale)
     gate, up = (_project(x, tokens, ws, offsets, cut, dtype) for ws in (experts.gate, experts.up))
     return None if gate is None else round_to(gate, dtype), round_to(up, dtype)
 
@@ -119,8 +119,8 @@ def grouped_down(
     dtype: DTypeLike | None = None,
     gpu: Gpu = H100,
 ) -> np.ndarray:
-    cut, dtype = down_cut(max(1, x.shape[0]), experts.sizes, gpu), _result_dtype(x, dtype)
-    x = _quantized(x, x_recipe, x_amax, x_global_scale)
+    cut, dtype = down_cut(max(1, x.shape[0]), experts.sizes, gpu), result_dtype(x, dtype)
+    x = quantized_if_asked(x, x_recipe, x_amax, x_global_scale)
     return round_to(_project(x, np.arange(x.shape[0]), experts.down, offsets, cut, dtype), dtype)
 
 
@@ -134,18 +134,6 @@ def _padded(experts: Experts) -> Experts:
         up=[np.pad(w, ((0, extra), (0, 0))) for w in experts.up],
         gate=experts.gate and [np.pad(w, ((0, extra), (0, 0))) for w in experts.gate],
         down=[np.pad(w, ((0, 0), (0, extra))) for w in experts.down],
-    )
-
-
-def _result_dtype(x: Any, dtype: DTypeLike | None) -> np.dtype:
-    return np.dtype(getattr(x, "dtype", BF16) if dtype is None else dtype)
-
-
-def _quantized(x: Any, recipe: str | None, amax: Any, global_scale: Any) -> Any:
-    return (
-        x
-        if recipe is None
-        else nvfp4.quantize(x, recipe=recipe, amax=amax, global_scale=global_scale)
     )
 
 
