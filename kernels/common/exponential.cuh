@@ -23,7 +23,7 @@ DEVICE float exp2_of(float x) {
 DEVICE float exp_of(float x) { return exp2_of(x * 0x1.715476p0f); }
 
 // 1 / (1 + e^-x), or 0 if that is 2^-125 or less. In this range one Newton step makes the reciprocal exact, as it
-// does inside the compiler's own division, and leaving out that division's branch speeds up a GEMM.
+// does inside the compiler's own division, whose branch for other ranges is left out.
 DEVICE float sigmoid(float x) {
   const float denominator = 1.f + exp_of(-x);
   float guess;

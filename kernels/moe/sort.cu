@@ -139,7 +139,7 @@ extern "C" __global__ void weighted_sum(const float4* results, uint2* y, const E
       weight[i] = weights[slot];
     }
     wait_for_earlier_kernels();
-    let_next_kernel_start();  // any sooner, and its blocks would be spread unevenly over the SMs
+    let_next_kernel_start();  // only now, when the down projection has left the SMs to it
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++)
       if (row[i] >= 0) reinterpret_cast<float4&>(result[i]) = __ldcs(results + i64(row[i]) * quads + quad);
