@@ -1,6 +1,6 @@
 """Low-precision LLM inference kernels on CuPy arrays, each with a byte-identical NumPy twin."""
 
-from . import checkpoints, gemm, moe, nvfp4, reference, runtime
+from . import checkpoints, fp8kv, gemm, moe, nvfp4, reference, runtime, turboquant
 
 __version__ = "0.1.0"
-__all__ = ["checkpoints", "gemm", "moe", "nvfp4", "reference", "runtime"]
+__all__ = ["checkpoints", "fp8kv", "gemm", "moe", "nvfp4", "reference", "runtime", "turboquant"]

@@ -120,10 +120,24 @@ def float32s(name: str, value: object, device: Device) -> Array:
     require_device(name, device_of(found), device)
     if found.dtype == F32 or device is None:
         return found.astype(F32, copy=False)
-    converted = runtime.empty(found.shape, F32, device)
-    with converted.device:
-        converted[...] = found
-    return converted
+    return converted(found, F32)
+
+
+def converted(value: Array, dtype: np.dtype) -> Array:
+    """A dense copy of a GPU array, in another dtype."""
+    copy = runtime.empty(value.shape, dtype, value.data.device_id)
+    with copy.device:
+        copy[...] = value
+    return copy
+
+
+def saturated_int32s(value: Array) -> Array:
+    """Dense GPU indices, where any that int32 cannot hold stays out of range."""
+    if value.dtype == INT32:
+        return dense(value)
+    clipped = runtime.empty(value.shape, value.dtype, value.data.device_id)
+    with value.device:
+        return converted(value.clip(-1, np.iinfo(INT32).max, out=clipped), INT32)
 
 
 def moved(value: Array, device: Device) -> Array:
@@ -163,16 +177,21 @@ def widened(matrix: Array, columns: int) -> Array:
     return copy
 
 
-def zeros(shape: tuple[int, ...], dtype: np.dtype, device: int) -> Array:
+def zeros(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> Array:
+    if device is None:
+        return np.zeros(shape, dtype)
     cleared = runtime.empty(shape, dtype, device)
     clear(cleared)
     return cleared
 
 
 def clear(value: Array) -> None:
-    """Zeroes a dense GPU array."""
-    with value.device:
-        value.data.memset_async(0, value.nbytes)
+    """Zeroes a contiguous array."""
+    if device_of(value) is None:
+        value[...] = 0
+    else:
+        with value.device:
+            value.data.memset_async(0, value.nbytes)
 
 
 def copied(value: Array) -> Array:

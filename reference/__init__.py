@@ -3,9 +3,21 @@
 The twins take plain NumPy arrays and trust their arguments; the public operations check them.
 """
 
-from . import gemm, moe, nvfp4
+from . import attention, fp8kv, gemm, moe, nvfp4, turboquant
 from .floats import fma
 from .gpu import H100, Gpu
 from .sums import arithmetic, tensor_core_dot
 
-__all__ = ["H100", "Gpu", "arithmetic", "fma", "gemm", "moe", "nvfp4", "tensor_core_dot"]
+__all__ = [
+    "H100",
+    "Gpu",
+    "arithmetic",
+    "attention",
+    "fma",
+    "fp8kv",
+    "gemm",
+    "moe",
+    "nvfp4",
+    "tensor_core_dot",
+    "turboquant",
+]

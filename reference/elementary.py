@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .floats import fma
+from .floats import F32, fma
 
 # A least-squares fit of 2^f on [-1/2, 1/2], highest power first.
 _EXP2 = [
@@ -16,7 +16,8 @@ _EXP2 = [
         "0x1.62e430p-1",
     )
 ]
-_LOG2_E = np.float32(np.log2(np.e))
+LOG2_E = np.float32(np.log2(np.e))
+_LN_2 = np.float32(np.log(2))
 
 
 def _polynomial(coefficients: list[float], x: np.ndarray) -> np.ndarray:
@@ -36,8 +37,17 @@ def exp2(x: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
+def exp2_of_negative(x: np.ndarray) -> np.ndarray:
+    rounder = np.float32(1.5 * 2**23 + 127)
+    clamped = np.maximum(x, -127)
+    shifted = clamped + rounder
+    power = _polynomial([*_EXP2, 1], clamped - (shifted - rounder))
+    return power * (shifted.view(np.int32) << 23).view(F32)
+
+
+@np.errstate(all="ignore")
 def exp(x: np.ndarray) -> np.ndarray:
-    return exp2(x * _LOG2_E)
+    return exp2(x * LOG2_E)
 
 
 def sigmoid(x: np.ndarray) -> np.ndarray:
@@ -46,8 +56,17 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(under="ignore")
-def softplus(x: np.ndarray) -> np.ndarray:
-    t = exp(-np.abs(x))
+def _log1p_plus(t: np.ndarray, addend: np.ndarray) -> np.ndarray:
     ratio = t / (2 + t)
     series = _polynomial([2 / odd for odd in range(15, 0, -2)], ratio * ratio)
-    return fma(series, ratio, np.maximum(x, 0))
+    return fma(series, ratio, addend)
+
+
+def softplus(x: np.ndarray) -> np.ndarray:
+    return _log1p_plus(exp(-np.abs(x)), np.maximum(x, 0))
+
+
+@np.errstate(all="ignore")
+def log_of_scaled(x: np.ndarray, power: np.ndarray) -> np.ndarray:
+    half, exponent = np.frexp(x)
+    return _log1p_plus(2 * half - 1, (power + (exponent - 1).astype(F32)) * _LN_2)

@@ -43,16 +43,20 @@ def round_to(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> np.ndarray:
-    """a * b + c for float32 operands, rounded once."""
-    a, b, c = (np.asarray(operand, F32).astype(np.float64) for operand in (a, b, c))
-    product = a * b
-    total = np.asarray(product + c)
-    from_c = total - product
-    lost = (product - (total - from_c)) + (c - from_c)
-    # Rounding to float64 and then to float32 is safe if an inexact sum is first made odd.
-    bits = total.view(np.int64)
+def odd_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """a + b, made odd if it is inexact, so that rounding it to a narrower type rounds only once."""
+    total = np.asarray(a + b)
+    from_b = total - a
+    lost = (a - (total - from_b)) + (b - from_b)
+    bits = total.view(f"i{total.itemsize}")
     inexact = np.abs(lost) > 0
     bits -= inexact & (np.signbit(lost) != np.signbit(total))
     bits |= inexact
-    return total.astype(F32)
+    return total
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> np.ndarray:
+    """a * b + c for float32 operands, rounded once."""
+    a, b, c = (np.asarray(operand, F32).astype(np.float64) for operand in (a, b, c))
+    return odd_sum(a * b, c).astype(F32)

@@ -5,8 +5,10 @@ import json
 from functools import partial
 from pathlib import Path
 
+import fp8kv_helpers
 import numpy as np
 import pytest
+import turboquant_helpers
 from helpers import A100, DATA, any_tensor, host, on, planned_for, revealing_bias, wild
 from moe_helpers import cancelling_layer, choices, doubled, forward_on
 
@@ -102,6 +104,8 @@ CASES = {
         for kind in ("gated", "ungated", "bf16")
     },
     **{f"route/{name}": partial(routed, name) for name in reference.moe.routing.SCORINGS},
+    **turboquant_helpers.DIGEST_CASES,
+    **fp8kv_helpers.DIGEST_CASES,
 }
 
 

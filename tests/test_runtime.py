@@ -5,7 +5,9 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import fp8kv_helpers
 import pytest
+import turboquant_helpers
 from helpers import A100
 
 from metrale import nvfp4, reference, runtime
@@ -39,6 +41,8 @@ def nvrtc():
 def variants(gpu):
     hopper = {"HOPPER": int(gpu.is_hopper)}
     yield "nvfp4/rearrange.cu", {}
+    yield from turboquant_helpers.variants(gpu)
+    yield from fp8kv_helpers.variants(gpu)
     for element in ("BF16", "F16", "float"):
         yield "nvfp4/convert.cu", {"ELEMENT": element}
     for index, recipe in enumerate(nvfp4.RECIPES):

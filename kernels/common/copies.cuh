@@ -43,6 +43,15 @@ DEVICE void prefetch_box(const TensorMap& map, int3 corner) {
 }
 #endif
 
+// Draws a range into the L2 cache. Only Hopper has an instruction that makes this worth while.
+DEVICE void prefetch_range(const void* start, u32 bytes) {
+#if HOPPER
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(u64(start) & ~15ull), "r"(bytes) : "memory");
+#endif
+}
+
+DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Writes zeros, and reads nothing, where `inside` is false.
 DEVICE void copy_16_bytes(u32 destination, const u8* source, int offset, bool inside) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"

@@ -26,3 +26,12 @@ DEVICE void load_matrices(u32 (&matrices)[4], u32 row_address) {
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
                : "r"(row_address) : "memory");
 }
+
+// Transposes an 8x8 matrix of 16-bit values, of which lane 4g + t holds row g, columns 2t and 2t + 1.
+DEVICE u32 transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+DEVICE int lane_g() { return lane_id() / 4; }
+DEVICE int lane_t() { return lane_id() % 4; }

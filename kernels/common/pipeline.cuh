@@ -21,7 +21,7 @@ DEVICE bool is_elected() {
 }
 
 // With dependent launch a kernel starts while earlier ones still run. Until this returns it
-// must write no global memory, and read none that they may write.
+// must write no global memory, and trust none that they may write.
 DEVICE void wait_for_earlier_kernels() {
 #if HOPPER
   asm volatile("griddepcontrol.wait;" ::: "memory");

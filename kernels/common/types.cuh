@@ -38,6 +38,19 @@ DEVICE u32 and_or(u32 a, u32 b, u32 c) {
   return result;
 }
 
+DEVICE u32 and_xor(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// The bits of a where the mask is set, and of b elsewhere.
+DEVICE u32 select_bits(u32 mask, u32 a, u32 b) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(result) : "r"(mask), "r"(a), "r"(b));
+  return result;
+}
+
 DEVICE float to_float(float value) { return value; }
 DEVICE float to_float(BF16 value) { return __uint_as_float(u32(value.bits) << 16); }
 DEVICE float to_float(F16 value) {

@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from . import host, kernels, mixtures
+from . import attention, fp8kv, host, kernels, mixtures
 from .kernels import Result
 
 _LLAMA = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]
+_CONTEXTS = [(1, 4096), (1, 32768), (1, 131072), (32, 8192)]
 _OTHERS = [(576, 1536), (2880, 2880), (5120, 13824), (128256, 4096)]
 
 NAMES = [
@@ -24,26 +25,47 @@ NAMES = [
     "gemm.bf16/m4096/n4096/k4096",
     *(f"moe/{model}/t{t}" for model in mixtures.MODELS for t in (1, 8, 64, 4096)),
     *(f"moe.skewed/qwen3-30b-a3b/t{t}" for t in (64, 4096)),
+    *(f"turboquant.attend.{kind}/b{b}/len{n}" for kind in attention.FORMATS for b, n in _CONTEXTS),
+    *(f"turboquant.attend.{kind}/b1/len131072/d64" for kind in ("4bit", "2bit")),
+    *(f"turboquant.append.{kind}/len{n}" for kind in ("4bit", "qjl") for n in (16, 32768)),
+    *(f"turboquant.chunk.{kind}/len{n}" for kind in ("4bit", "bf16") for n in (1, 4096)),
+    *(
+        f"fp8kv.{kind}/b{b}/rows{n}"
+        for kind in fp8kv.ROW_BYTES
+        for n in (128, 8192)
+        for b in (1, 64)
+    ),
     "eager.w4a16/m1/n4096/k4096",
     "eager.w4a16/m64/n4096/k4096",
     *(f"eager.moe/qwen3-30b-a3b/t{t}" for t in (1, 64)),
+    "eager.turboquant.4bit/len4096",
     "compile.w4a16/m1/n4096/k4096",
     "compile.w4a16/m4096/n4096/k4096",
     "twin.w4a16/m1/n4096/k4096",
     "twin.w4a16/m16/n4096/k4096",
     "twin.modelopt/n4096/k4096",
     "twin.search/n4096/k4096",
+    "twin.turboquant.4bit/len4096",
 ]
 
 _PRODUCT = r"\.(w4a16|w4a4|bf16)/m([1-9]\d*)/n([1-9]\d*)/k([1-9]\d*)"
 _MATRIX = r"\.([a-z-]+)/n([1-9]\d*)/k([1-9]\d*)"
 _MIXTURE = rf"/({'|'.join(mixtures.MODELS)})/t([1-9]\d*)"
+_SIZE = r"([1-9]\d*)"
+_CACHE = rf"\.({'|'.join(attention.FORMATS)})"
 _RUNNERS: dict[str, Callable[..., Result]] = {
     "gem[mv]" + _PRODUCT: kernels.linear,
     "quantize" + _MATRIX: kernels.quantize,
     "moe" + _MIXTURE: mixtures.forward,
     r"moe\.skewed" + _MIXTURE: partial(mixtures.forward, is_skewed=True),
     r"eager\.moe" + _MIXTURE: mixtures.eager_forward,
+    rf"turboquant\.attend{_CACHE}/b{_SIZE}/len{_SIZE}": attention.attend,
+    rf"turboquant\.attend{_CACHE}/b{_SIZE}/len{_SIZE}/d{_SIZE}": attention.attend,
+    rf"turboquant\.append{_CACHE}/len{_SIZE}": attention.append,
+    rf"turboquant\.chunk{_CACHE}/len{_SIZE}": attention.chunk,
+    rf"eager\.turboquant{_CACHE}/len{_SIZE}": attention.eager_step,
+    rf"twin\.turboquant{_CACHE}/len{_SIZE}": attention.twin_attend,
+    rf"fp8kv\.(gather|gather580)/b{_SIZE}/rows{_SIZE}": fp8kv.gather,
     "eager" + _PRODUCT: host.eager_linear,
     "compile" + _PRODUCT: host.first_linear,
     "twin" + _PRODUCT: host.twin_linear,

@@ -50,20 +50,20 @@ def first_linear(kind: str, m: int, n: int, k: int) -> Result:
 
 
 def twin_linear(kind: str, m: int, n: int, k: int) -> Result:
-    x, w = _host_gaussian(0, m, k), weight(kind, _host_gaussian(1, n, k))
-    result = _twin(partial(gemm.linear, x, w, **options(kind)))
+    x, w = host_gaussian(0, m, k), weight(kind, host_gaussian(1, n, k))
+    result = twin(partial(gemm.linear, x, w, **options(kind)))
     return result | {"ns_per_product": result["us"] * 1e3 / (m * n * k)}
 
 
 def twin_quantize(recipe: str, n: int, k: int) -> Result:
-    return _twin(partial(nvfp4.quantize, _host_gaussian(0, n, k), recipe=recipe))
+    return twin(partial(nvfp4.quantize, host_gaussian(0, n, k), recipe=recipe))
 
 
-def _host_gaussian(seed: int, *shape: int) -> np.ndarray:
+def host_gaussian(seed: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, F32).astype(BF16)
 
 
-def _twin(call: Callable[[], object]) -> Result:
+def twin(call: Callable[[], object]) -> Result:
     us = statistics.median(host_microseconds(call) for _ in range(_TWIN_ROUNDS))
     tracemalloc.start()
     try:

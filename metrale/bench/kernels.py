@@ -61,8 +61,7 @@ def quantize(recipe: str, n: int, k: int) -> Result:
     require_same(outputs[0].scales.get()[rows], twin.scales)
 
     us = graph_microseconds([partial(call, x, out=w) for x, w in zip(inputs, outputs, strict=True)])
-    moved = n * k * (2 + NVFP4_BYTES)
-    return _result(us, moved, moved / _COPY_BYTES_PER_US)
+    return copy_result(us, n * k * (2 + NVFP4_BYTES))
 
 
 def _sample(size: int) -> np.ndarray:
@@ -77,6 +76,10 @@ def require_same(actual: np.ndarray, expected: np.ndarray) -> None:
 def product_result(us: float, moved_bytes: float, products: int) -> Result:
     floor_us = max(moved_bytes / _READ_BYTES_PER_US, 2 * products / _FLOP_PER_US)
     return _result(us, moved_bytes, floor_us)
+
+
+def copy_result(us: float, moved_bytes: float) -> Result:
+    return _result(us, moved_bytes, moved_bytes / _COPY_BYTES_PER_US)
 
 
 def _result(us: float, moved_bytes: float, floor_us: float) -> Result:

@@ -20,12 +20,18 @@ def input_sets(bytes_per_set: float) -> int:
     return min(_MOST_SETS, max(2, ceil_div(_COLD_BYTES, max(1, int(bytes_per_set)))))
 
 
-def graph_microseconds(calls: Sequence[Callable[[], object]]) -> float:
-    """The time of one call, as the median over replays of a graph of all of them in a row."""
+def graph_microseconds(
+    calls: Sequence[Callable[[], object]], *, before: Callable[[], object] = lambda: None
+) -> float:
+    """The time of one call, as the median over replays of a graph of all of them in a row.
+
+    `before` is called ahead of each replay, and is not timed.
+    """
     cuda = runtime.cupy().cuda
     calls = list(calls) * ceil_div(_LEAST_CALLS, len(calls))
     cuda.Device().synchronize()
     with cuda.Stream(non_blocking=True) as stream:
+        before()
         for call in calls:
             call()
         stream.begin_capture()
@@ -38,6 +44,7 @@ def graph_microseconds(calls: Sequence[Callable[[], object]]) -> float:
         time.sleep(_REST_SECONDS)
         times = []
         for _ in range(_REPLAYS):
+            before()
             start, end = cuda.Event(), cuda.Event()
             start.record()
             graph.launch()

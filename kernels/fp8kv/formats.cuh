@@ -1,0 +1,45 @@
+// The numbers in a row of the FP8 cache: E4M3 codes, and the scales that multiply them.
+// UE8M0 is 1 if each 64 codes share a power of two, and 0 if a row shares one float.
+#pragma once
+#include "common/types.cuh"
+
+constexpr int PIECE = 8;         // neighbouring dimensions that a lane moves at once
+constexpr int SCALE_GROUP = 64;  // codes that share a UE8M0 scale
+
+struct alignas(8) CodePiece { u32 words[PIECE / 4]; };
+using HalfPiece = Floats<BF16, PIECE>;
+
+// Byte 0 is the subnormal 2^-127. Byte 255 is NaN, which the FMA makes of infinity.
+DEVICE float decode_scale(u32 stored) {
+  if (!UE8M0) return __uint_as_float(stored);
+  const float power = __uint_as_float(max(stored << 23, 1u << 22));
+  return fmaf(power, 0.f, power);
+}
+
+// Two codes as an FP16 pair, which holds them exactly.
+DEVICE u32 widen_codes(u16 codes) {
+#if HOPPER
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+#else
+  // Moved into place, a code reads 256 times too small. Only NaN carries into the top exponent bit.
+  const u32 spread = __byte_perm(codes, 0, 0x1404);
+  const u32 sizes = spread >> 1 & 0x3F803F80;
+  const u32 nans = (sizes + 0x00800080) & 0x40004000;
+  return multiply_pairs<F16>((spread & 0x80008000) | sizes | nans, 0x5C005C00);
+#endif
+}
+
+// Two codes times their scale in float32, rounded to a BF16 pair.
+DEVICE u32 decode_codes(u16 codes, float scale) {
+  const u32 pair = widen_codes(codes);
+  return round_to_pair<BF16>(to_float(F16{u16(pair)}) * scale, to_float(F16{u16(pair >> 16)}) * scale);
+}
+
+DEVICE HalfPiece decode_piece(const CodePiece& codes, float scale) {
+  HalfPiece values;
+#pragma unroll
+  for (int i = 0; i < PIECE / 2; i++) values.words[i] = decode_codes(u16(codes.words[i / 2] >> i % 2 * 16), scale);
+  return values;
+}

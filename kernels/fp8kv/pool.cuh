@@ -1,0 +1,118 @@
+// A pool of rows in blocks, as three strided arrays, and the tables that lead to a row.
+// A row has CODE_DIMS codes and then ROPE_DIMS BF16 values. ALIGNED is 1 if both parts are
+// contiguous and made of whole, aligned 16 bytes; otherwise rows move a byte at a time.
+#pragma once
+#include "fp8kv/formats.cuh"
+
+constexpr int HEAD_DIMS = CODE_DIMS + ROPE_DIMS;
+constexpr int CODE_PIECES = ceil_div(CODE_DIMS, PIECE), ROPE_PIECES = ceil_div(ROPE_DIMS, PIECE);
+
+// A dense array of int or i64, whose last axis has `columns` items. A kernel's defines INDEX_0,
+// INDEX_1 and so on give the types of its arrays, in order.
+template <class Int> struct Indices {
+  Int* items;
+  int columns;
+
+  DEVICE bool is_given() const { return columns >= 0; }
+  DEVICE Int* row(int number) const { return items + i64(number) * columns; }
+  DEVICE Int& operator[](int i) const { return items[i]; }
+};
+
+struct Place {
+  int block = -1, entry = 0;
+
+  DEVICE bool exists() const { return block >= 0; }
+  DEVICE bool operator==(Place other) const { return block == other.block && entry == other.entry; }
+};
+
+// COUNT values, `stride` bytes apart, that move as pieces. Past the last one, loads give zeros.
+template <class Piece, int COUNT> struct Span {
+  static constexpr int VALUE_BYTES = sizeof(Piece) / PIECE;
+  u8* start;
+  i64 stride = VALUE_BYTES;
+
+  // Calls use(byte in memory, its word in the piece, its shift in that word).
+  template <class Use> DEVICE void for_each_byte(int piece, Use use) const {
+#pragma unroll
+    for (int i = 0; i < PIECE * VALUE_BYTES; i++) {
+      const int value = piece * PIECE + i / VALUE_BYTES;
+      if (value < COUNT) use(start[value * stride + i % VALUE_BYTES], i / 4, i % 4 * 8);
+    }
+  }
+
+  DEVICE Piece load(int piece) const {
+    Piece values = {};
+    if constexpr (ALIGNED) values = reinterpret_cast<const Piece*>(start)[piece];
+    else for_each_byte(piece, [&](u8 byte, int word, int shift) { values.words[word] |= u32(byte) << shift; });
+    return values;
+  }
+
+  DEVICE void store(int piece, const Piece& values) const {
+    if constexpr (ALIGNED) reinterpret_cast<Piece*>(start)[piece] = values;
+    else for_each_byte(piece, [&](u8& byte, int word, int shift) { byte = u8(values.words[word] >> shift); });
+  }
+};
+
+// A row's scales, each found by a piece of the codes that it multiplies.
+struct Scales {
+  u8* start;
+  i64 stride;
+
+  DEVICE u8& byte_for(u32 piece) const { return start[piece / (SCALE_GROUP / PIECE) * (ALIGNED ? 1 : stride)]; }
+
+  // As stored, so that nothing waits for the load until `decode_scale`.
+  DEVICE u32 load(int piece) const {
+    if constexpr (UE8M0) return byte_for(piece);
+    else if constexpr (ALIGNED) return *reinterpret_cast<const u32*>(start);
+    else return start[0] | start[1] << 8 | start[2] << 16 | u32(start[3]) << 24;
+  }
+
+  DEVICE void store(int piece, float scale) const {
+    const u32 bits = __float_as_uint(scale);
+    if constexpr (UE8M0) byte_for(piece) = u8(bits >> 23);
+    else if constexpr (ALIGNED) *reinterpret_cast<u32*>(start) = bits;
+    else for (int i = 0; i < 4; i++) start[i] = u8(bits >> 8 * i);
+  }
+};
+
+struct Row {
+  Span<CodePiece, CODE_DIMS> codes;
+  Span<HalfPiece, ROPE_DIMS> rope;
+  Scales scales;
+};
+
+// Never written. Read as any part of a row, it decodes to zeros.
+alignas(16) __device__ u8 zero_row[2 * HEAD_DIMS + 2];
+
+// One of a pool's three arrays. Strides are in bytes.
+struct Plane {
+  u8* base;
+  i64 block_stride, entry_stride, value_stride;
+
+  DEVICE u8* row(Place place) const { return base + u32(place.block) * block_stride + u32(place.entry) * entry_stride; }
+};
+
+struct Pool {
+  Plane codes, rope, scales;
+  int blocks, entries;
+
+  DEVICE Place place(i64 block, int entry) const { return {u64(block) < u64(blocks) ? int(block) : -1, entry}; }
+  DEVICE int number_of(Place place) const { return place.block * entries + place.entry; }
+
+  // Where a request keeps the entry of this index. With no table, the index counts through the pool.
+  template <class Int> DEVICE Place find(const Indices<Int>& table, int request, i64 index) const {
+    if (u64(index) >= u64(table.is_given() ? table.columns : blocks) * entries) return {};
+    const u32 column = u32(index) / entries;
+    return place(table.is_given() ? i64(table.row(request)[column]) : column, u32(index) % entries);
+  }
+
+  DEVICE Row row(Place place) const {
+    return {{codes.row(place), codes.value_stride}, {rope.row(place), rope.value_stride},
+            {scales.row(place), scales.value_stride}};
+  }
+
+  // Spares the loads a branch, at whose end the compiler tends to wait for them.
+  DEVICE Row row_or_zeros(Place place) const {
+    return place.exists() ? row(place) : Row{{zero_row, 0}, {zero_row, 0}, {zero_row, 0}};
+  }
+};

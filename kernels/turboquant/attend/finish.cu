@@ -1,0 +1,18 @@
+// Joins each query's parts, with JOIN_LANES lanes for every four columns.
+#include "attention/parts.cuh"
+#include "turboquant/attend/plan.cuh"
+
+extern "C" __global__ void __maxnreg__(64) finish(const Request* requests, int heads, int exact_splits,
+                                                  const Queries queries, const Plan plan, const Parts parts,
+                                                  const Results results) {
+  let_next_kernel_start();
+  const Share<JOIN_LANES> share(results.columns);
+  const u32 token = share.query / heads, request = token / queries.tokens;
+  if (request >= queries.requests) return;
+  // The lengths are final, since `attend` has waited. The L1 cache may hold older ones.
+  const int2 stored = __ldcg(reinterpret_cast<const int2*>(&requests[request].span));
+  const Span span = {stored.x, stored.y};
+  const bool exists = token % queries.tokens < queries.tokens_of(span);
+  join_stored<JOIN_LANES>(share, exists ? exact_splits + plan.busy_splits(steps_at(span.length)) : 0, parts, WIDTH,
+                          results);
+}

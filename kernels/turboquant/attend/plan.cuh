@@ -1,0 +1,27 @@
+// How a request's tokens are split; reference/turboquant/plans.py has the reasons and the same arithmetic.
+#pragma once
+#include "turboquant/cache.cuh"
+
+// The steps that the splits share, for a query that sees this many tokens.
+DEVICE int steps_at(int length) { return HAS_PAGES ? pages_at(length) : ceil_div(length, IS_PLAIN ? 16 : PAGE_TOKENS); }
+
+// [request][token][head][WIDTH]. If causal, they belong to the tokens of the latest append.
+struct Queries {
+  const Half* rows;
+  int requests, tokens, is_causal;
+  float factor;  // from a product to a score in units of log 2
+
+  DEVICE int tokens_of(Span span) const { return is_causal ? span.length - span.before : tokens; }
+};
+
+// The splits take the steps in turn. A long request takes further rounds, each of as many splits.
+struct Plan {
+  int round_splits, round_steps, rounds;
+
+  DEVICE int splits(u32 steps) const {
+    if (!HAS_ROUNDS || steps <= round_steps) return round_splits;
+    return min(ceil_div(steps, round_steps), rounds) * round_splits;
+  }
+
+  DEVICE int busy_splits(int steps) const { return min(splits(steps), steps); }
+};

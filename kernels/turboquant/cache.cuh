@@ -1,0 +1,123 @@
+// Where a cache keeps its tokens. docs/layouts.md has the bytes, and reference/turboquant/layout.py their sizes.
+//
+// ELEMENT is the type of exact tokens, and WIDTH the head size after padding. BITS is 2, 3 or 4 for pages and 16 for a
+// plain cache; QJL selects the region format. MAGNITUDES holds the positive levels, a byte each from the smallest.
+#pragma once
+#include "common/pipeline.cuh"
+
+using Half = ELEMENT;
+
+constexpr bool IS_PLAIN = BITS == 16, HAS_PAGES = !IS_PLAIN && !QJL;
+constexpr int GROUPS = WIDTH / 16;  // of the 16 dimensions that one tensor-core step takes
+constexpr int PAGE_TOKENS = 32, SINKS = 4, RING_TOKENS = 2 * PAGE_TOKENS;
+
+// A page is encoded once the latest 32 tokens all lie beyond it.
+DEVICE int pages_at(int length) { return max(length - SINKS - PAGE_TOKENS, 0) / PAGE_TOKENS; }
+
+DEVICE float level_of(int code) {
+  constexpr int POSITIVE = 1 << (IS_PLAIN ? 0 : BITS - 1);
+  const float magnitude = u8(u64(MAGNITUDES) >> 8 * (code < POSITIVE ? POSITIVE - 1 - code : code - POSITIVE));
+  return code < POSITIVE ? -magnitude : magnitude;
+}
+
+// The tokens from `before` to `length` came with the latest append.
+struct alignas(8) Span { int length, before; };
+
+enum Fault { NO_FAULT, OVERFLOWED, BAD_COUNT };
+
+struct Request {
+  Span span;
+  u32 readers;  // the blocks of the running append that have read the length
+  Fault fault;
+};
+
+enum Side { KEYS, VALUES };
+
+struct Cache {
+  Request* requests;
+  u8* sides[2];  // exact rows, or regions
+  u8* pages;
+  signed char* means;
+  float* mean_steps;
+  int heads, capacity;
+  u32 negated[2][8];  // a bit for each dimension that the rotation, or QJL's second one, negates
+
+  DEVICE i64 stream(int request, int head) const { return i64(request) * heads + head; }
+  DEVICE i64 first_page(int request, int head) const { return stream(request, head) * pages_at(capacity); }
+  DEVICE bool negates(int rotation, int index) const { return negated[rotation][index / 32] >> index % 32 & 1; }
+};
+
+// New keys and values, [request][token][head][WIDTH]. A request has counts[request] tokens, or all if that is null.
+template <class Float> struct Chunk {
+  const Float* sides[2];
+  const int* counts;
+  int tokens;
+
+  DEVICE const Float* first_row(Side side, int request, int head, int heads) const {
+    return sides[side] + (i64(request) * tokens * heads + head) * WIDTH;
+  }
+};
+
+// Decoded keys and values, [request][token][head][columns].
+struct Decoded {
+  float *keys, *values;
+  int tokens, columns;
+
+  DEVICE float* row(Side side, int request, int position, int head, int heads) const {
+    return (side == KEYS ? keys : values) + ((i64(request) * tokens + position) * heads + head) * columns;
+  }
+};
+
+// One head's exact keys or values: held by the cache or, from `fresh_from` on, still in the chunk.
+struct ExactRows {
+  Half* held;
+  const Half* fresh;
+  int fresh_from, heads;
+
+  DEVICE ExactRows(const Cache& cache, const Chunk<Half>& chunk, Side side, int request, int head, int fresh_from)
+      : held(reinterpret_cast<Half*>(side == KEYS ? cache.sides[KEYS] : cache.sides[VALUES]) +
+             cache.stream(request, head) * (IS_PLAIN ? cache.capacity : SINKS + RING_TOKENS) * WIDTH),
+        fresh(chunk.first_row(side, request, head, cache.heads)), fresh_from(fresh_from), heads(cache.heads) {}
+
+  static DEVICE u32 slot_of(u32 position) {
+    return IS_PLAIN || position < SINKS ? position : SINKS + (position - SINKS) % RING_TOKENS;
+  }
+  DEVICE Half* slot(int position) const { return held + u64(slot_of(position)) * WIDTH; }
+  DEVICE const Half* in_chunk(int position) const { return fresh + u64(u32(position - fresh_from) * heads) * WIDTH; }
+
+  DEVICE const Half* at(int position) const {
+    const bool is_held = IS_PLAIN || position < fresh_from;
+    const u32 held_row = slot_of(position), fresh_row = u32(position - fresh_from) * heads;
+    return (is_held ? held : fresh) + u64(is_held ? held_row : fresh_row) * WIDTH;
+  }
+};
+
+// A block's view of an append. The last block to read a request's old length writes the new one.
+class Reservation {
+  Request& request;
+  u32 ticket = ~0u, last_ticket;
+  Fault fault;
+
+ public:
+  Span span;
+
+  template <class Float>
+  DEVICE Reservation(const Cache& cache, const Chunk<Float>& chunk, int index, u32 blocks)
+      : request(cache.requests[index]), last_ticket(blocks - 1) {
+    __shared__ Span agreed;
+    if (threadIdx.x == 0) {
+      const int before = request.span.length, count = chunk.counts ? chunk.counts[index] : chunk.tokens;
+      fault = u32(count) > chunk.tokens ? BAD_COUNT : count > cache.capacity - before ? OVERFLOWED : NO_FAULT;
+      agreed = {fault ? before : before + count, before};
+    }
+    __syncthreads();
+    span = agreed;
+    if (threadIdx.x == 0) ticket = atomicInc(&request.readers, last_ticket);
+  }
+
+  DEVICE ~Reservation() {
+    if (ticket != last_ticket) return;
+    request.span = span;
+    if (fault) request.fault = fault;
+  }
+};

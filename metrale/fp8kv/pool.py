@@ -1,0 +1,175 @@
+"""A pool's three arrays and the indices into it: checked, and as `kernels/fp8kv/pool.cuh` has them.
+
+The kernels follow a pool's strides, so it is never copied.
+"""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import arrays
+from ..arrays import INDEX_TYPES, Array
+from ..reference import Gpu
+from ..reference.floats import BF16, F32, U8
+from ..reference.fp8kv.formats import scale_groups
+
+MAX_HEAD_DIM = 1 << 16
+MAX_ROWS = 1 << 30  # of a pool, of a row of a table, and of a call
+BOOL = np.dtype(bool)
+
+POOL_PARAMETER = "P3qP3qP3q2i"
+INDICES_PARAMETER = "Pi4x"
+
+Shape = tuple[int, ...]
+
+
+class Format(NamedTuple):
+    """What a kernel is compiled for."""
+
+    code_dims: int
+    rope_dims: int
+    is_ue8m0: bool
+    is_aligned: bool
+
+    def defines(self, index_types: tuple[str, ...], gpu: Gpu) -> dict[str, object]:
+        return {
+            **{f"INDEX_{i}": name for i, name in enumerate(index_types)},
+            "CODE_DIMS": self.code_dims,
+            "ROPE_DIMS": self.rope_dims,
+            "UE8M0": int(self.is_ue8m0),
+            "ALIGNED": int(self.is_aligned),
+            "HOPPER": int(gpu.is_hopper),
+        }
+
+
+class Pool:
+    """The checked arrays of one call. `operation` names that call in errors."""
+
+    def __init__(self, operation: str, codes: Array, rope: Array, scales: Array) -> None:
+        self.operation = operation
+        self.codes = arrays.byte_array(f"{operation}: codes", codes, 0)
+        self.rope = arrays.array(f"{operation}: rope", rope, (BF16,))
+        self.scales = arrays.array(f"{operation}: scales", scales, (F32, U8))
+        self.parts = self.codes, self.rope, self.scales
+        self.device = arrays.device_of(self.codes)
+        arrays.require_device(f"{operation}: rope", arrays.device_of(self.rope), self.device)
+        arrays.require_device(f"{operation}: scales", arrays.device_of(self.scales), self.device)
+        self.is_ue8m0 = self.scales.dtype == U8
+        shapes = self.codes.shape, self.rope.shape, self.scales.shape
+        _check_shapes(operation, *shapes, self.is_ue8m0)
+        self.blocks, self.entries, self.code_dims = self.codes.shape
+        self.head_dim = self.code_dims + self.rope.shape[-1]
+
+    def require_writable(self) -> None:
+        for name, part in zip(("codes", "rope", "scales"), self.parts, strict=True):
+            self.output(name, part, part.shape, part.dtype)
+
+    def output(self, name: str, value: Array, shape: Shape, dtype: np.dtype) -> Array:
+        """An array that the call writes, or None."""
+        return arrays.checked_out(f"{self.operation}: {name}", value, shape, dtype, self.device)
+
+    def operand(
+        self,
+        name: str,
+        value: Array,
+        shape: Shape | None = None,
+        dtypes: tuple[np.dtype, ...] = INDEX_TYPES,
+        min_ndim: int = 0,
+    ) -> Array:
+        """An array that the call reads; on a GPU it is made dense."""
+        name = f"{self.operation}: {name}"
+        found = arrays.array(name, value, dtypes, min_ndim)
+        arrays.require_device(name, arrays.device_of(found), self.device)
+        if shape is not None:
+            arrays.require_shape(name, found.shape, shape)
+        return found if self.device is None else arrays.dense(found)
+
+    def table(self, value: Array) -> Array:
+        table = self.operand("block_table", value, min_ndim=1)
+        self.require_few("a row of block_table", table.shape[-1] * self.entries)
+        return table
+
+    def per_request(self, name: str, requests: Shape, shape: Shape) -> int:
+        """How many of `shape`'s items each request has, if its leading axes are the requests."""
+        if shape[: len(requests)] != requests:
+            raise ValueError(
+                f"{self.operation}: {name} is for requests of shape {requests}; "
+                f"those must be the leading axes of {shape}"
+            )
+        return math.prod(shape[len(requests) :])
+
+    def require_few(self, name: str, rows: int) -> None:
+        if rows > MAX_ROWS:
+            raise ValueError(f"{self.operation}: {name} has {rows} rows; the limit is 2^30")
+
+    def for_kernel(self) -> tuple[Format, tuple[int, ...]]:
+        """The variant to compile, and the values of POOL_PARAMETER."""
+        parts = tuple((part.data.ptr, part.shape, part.strides) for part in self.parts)
+        return _for_kernel(parts, self.is_ue8m0)
+
+    def overlaps(self, dense: Array) -> bool:
+        """Whether a dense GPU array reaches into the span of memory of one of the three."""
+        start, end = dense.data.ptr, dense.data.ptr + dense.nbytes
+        for part in self.parts:
+            below, above = _reach(part.shape, part.strides)
+            if start < part.data.ptr + above + part.itemsize and part.data.ptr + below < end:
+                return True
+        return False
+
+
+def indices_argument(indices: Array) -> tuple[int, int]:
+    """The values of INDICES_PARAMETER for a dense GPU array, or for None."""
+    if indices is None:
+        return 0, -1
+    return indices.data.ptr, indices.shape[-1] if indices.ndim else 1
+
+
+def index_types(*indices: Array) -> tuple[str, ...]:
+    """What the kernels call the type of each array, or of None."""
+    return tuple("int" if each is None or each.itemsize == 4 else "i64" for each in indices)
+
+
+def _check_shapes(operation: str, codes: Shape, rope: Shape, scales: Shape, is_ue8m0: bool) -> None:
+    def refuse(name: str, shape: Shape, needed: str) -> ValueError:
+        return ValueError(f"{operation}: {name} has shape {shape}; it must be {needed}")
+
+    if len(codes) != 3 or 0 in codes[1:]:
+        raise refuse("codes", codes, "[blocks, entries, dims], with at least one entry and dim")
+    blocks, entries, code_dims = codes
+    if len(rope) != 3 or rope[:2] != (blocks, entries):
+        raise refuse("rope", rope, f"[{blocks}, {entries}, dims]")
+    if max(blocks, 1) * entries > MAX_ROWS or code_dims + rope[2] > MAX_HEAD_DIM:
+        raise refuse("codes", codes, "at most 2^30 rows, of at most 2^16 dims with rope's")
+    if not is_ue8m0:
+        if scales != (blocks, entries):
+            raise refuse("scales", scales, f"[{blocks}, {entries}] if it is float32")
+    elif len(scales) != 3 or scales[:2] != (blocks, entries) or scales[2] < scale_groups(code_dims):
+        needed = f"[{blocks}, {entries}, {scale_groups(code_dims)} or more] if it is uint8"
+        raise refuse("scales", scales, needed)
+
+
+@lru_cache(maxsize=1024)
+def _for_kernel(
+    parts: tuple[tuple[int, Shape, Shape], ...], is_ue8m0: bool
+) -> tuple[Format, tuple[int, ...]]:
+    (blocks, entries, code_dims), rope_dims = parts[0][1], parts[1][1][2]
+    is_aligned, values = code_dims % 16 == 0 and rope_dims % 8 == 0, []
+    needs = (16, 1), (16, 2), (1, 1) if is_ue8m0 else (4, 4)  # alignment, and a value's bytes
+    for (pointer, shape, strides), (alignment, value_bytes) in zip(parts, needs, strict=True):
+        # The stride of an axis of one item may be anything.
+        steps = [step if size > 1 else 0 for size, step in zip(shape, strides, strict=True)]
+        value_step = steps[2] if len(shape) == 3 and shape[2] > 1 else value_bytes
+        if math.prod(shape):
+            is_aligned &= math.gcd(pointer, *steps[:2]) % alignment == 0
+            is_aligned &= value_step == value_bytes
+        values += [pointer, *steps[:2], value_step]
+    return Format(code_dims, rope_dims, is_ue8m0, is_aligned), (*values, blocks, entries)
+
+
+@lru_cache(maxsize=1024)
+def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    """The offsets of an array's lowest and highest items from its first."""
+    ends = [max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True)]
+    return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)

@@ -1,0 +1,112 @@
+"""Attention over a cache."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import arrays, reference, runtime
+from ..arrays import Array
+from ..attention import Wanted, room_for_parts, wanted
+from ..reference.attention import factor_of
+from . import checks, kernels
+from .cache import Cache, Chunk
+
+_NAME = "turboquant.attend"
+
+
+def attend(
+    q: Array,
+    cache: Cache,
+    *,
+    k: Array = None,
+    v: Array = None,
+    counts: Array = None,
+    scale: float | None = None,
+    return_lse: bool = False,
+    dtype: DTypeLike | None = None,
+    out: Array = None,
+) -> Any:
+    """softmax(scale * q @ K.T) @ V for q [batch, tokens, heads, head_dim], in q's shape.
+
+    k, v: the queries' own tokens. They are appended, and each query sees those up to its own.
+        Without them, every query sees the whole cache.
+    counts: [batch], how many of the k and v each request has. Later queries give zeros.
+    scale: 1 / sqrt(head_dim) by default.
+    return_lse: also return the scores' log-sum-exp, float32 [batch, tokens, heads], for `merge`.
+    dtype: of the output; q's by default.
+
+    Head h reads KV head h // (heads // kv_heads). No tokens give zeros and minus infinity.
+    """
+    if not isinstance(cache, Cache):
+        raise TypeError(f"{_NAME}: cache is a {arrays.type_name(cache)}; it must be a Cache")
+    layout, device = cache._layout, cache._device
+    chunk = None
+    if k is not None or v is not None:
+        chunk = cache._checked_chunk(_NAME, k, v, counts)
+    elif counts is not None:
+        raise ValueError(f"{_NAME}: counts is given without k and v")
+    elif cache._is_captured and not cache._is_capturing():
+        cache._known_lengths()
+    held = cache._dtype if chunk is None or layout.bits == "qjl" else cache._dtype_for(chunk.k)
+    q = checks.tokens(f"{_NAME}: q", q, held, device)
+    held = held or cache._dtype_for(q)
+    tokens, heads = q.shape[1] if chunk is None else chunk.k.shape[1], q.shape[2]
+    arrays.require_shape(f"{_NAME}: q", q.shape, (layout.batch, tokens, heads, layout.head_dim))
+    if not heads or heads % layout.kv_heads:
+        raise ValueError(
+            f"{_NAME}: q has {heads} heads; it needs a multiple of the {layout.kv_heads} KV heads"
+        )
+    scale = layout.head_dim**-0.5 if scale is None else arrays.real(f"{_NAME}: scale", scale)
+    result = wanted(_NAME, q.shape, q.dtype, dtype, out, device)
+
+    if device is None:
+        new = {} if chunk is None else {"k": chunk.k, "v": chunk.v, "counts": chunk.counts}
+        output, lse = reference.turboquant.attend(
+            q, cache._twin(held), **new, scale=scale, dtype=result.dtype, gpu=runtime.current_gpu()
+        )
+    else:
+        output, lse = _on_gpu(q, cache, chunk, held, scale, result, return_lse)
+    if chunk is not None:
+        cache._note(chunk, held)
+    output = arrays.deliver(output, result.out)
+    return (output, lse) if return_lse else output
+
+
+def _on_gpu(
+    q: Array,
+    cache: Cache,
+    chunk: Chunk | None,
+    dtype: np.dtype,
+    scale: float,
+    result: Wanted,
+    has_lse: bool,
+) -> tuple[Array, Array]:
+    site, layout = cache._site(dtype), cache._layout
+    batch, tokens, heads, _ = q.shape
+    if not tokens:
+        return result.on_gpu(site.device, has_lse)[:2]
+
+    # All that can fail comes before the append, which cannot be undone.
+    group, width = heads // layout.kv_heads, layout.width
+    launches = kernels.attention(site, tokens, group)
+    q = checks.as_rows(q, dtype, width)
+    _workspace, parts = room_for_parts(batch * tokens * heads, launches.parts, width, site.device)
+    # One new token pushes nothing that it sees out of the ring. More must wait to enter it.
+    turns_ring_late = chunk is not None and layout.has_pages and tokens > 1
+    read_last = chunk[:2] if chunk and turns_ring_late else ()
+    output, lse, results = result.on_gpu(site.device, has_lse, *read_last)
+
+    fresh = 0, 0, 0, tokens
+    if chunk is not None:
+        chunk = cache._launch_append(chunk, dtype, turns_ring=not turns_ring_late)
+        fresh = chunk.k.data.ptr, chunk.v.data.ptr, 0, tokens
+    queries = q.data.ptr, batch, tokens, chunk is not None, factor_of(scale)
+    launches.attend(cache._argument, *fresh, *queries, *launches.plan, *parts)
+    requests = cache._storage["requests"].data.ptr
+    launches.finish(
+        requests, heads, launches.exact_splits, *queries, *launches.plan, *parts, *results
+    )
+    if turns_ring_late:
+        kernels.turn_ring(site)(cache._argument, *fresh)
+    return output, lse

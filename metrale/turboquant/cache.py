@@ -1,0 +1,283 @@
+"""The KV cache of one layer."""
+
+import os
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import arrays, reference, runtime
+from ..arrays import HALVES, INT32, Array
+from ..reference.floats import BF16, F16, F32
+from ..reference.turboquant.layout import (
+    FAULT,
+    LENGTH,
+    QJL,
+    SIDES,
+    Storage,
+)
+from . import checks, files, kernels, snapshots
+
+_FAULTS = {1: "it would have passed the capacity", 2: "its count was not from 0 to the tokens"}
+
+
+class Chunk(NamedTuple):
+    """The checked arguments of an append."""
+
+    k: Array
+    v: Array
+    counts: Array
+    lengths: np.ndarray | None
+    """After it, unless it is being captured."""
+
+
+class Cache:
+    """Keys and values for a batch of requests, each with its own length.
+
+    bits: 4, 3 or 2 for pages of Lloyd-Max codes, "qjl", or 16 for a plain cache.
+    dtype: of the tokens that are kept exact. By default the first append decides: float16 if it
+        is given that, and otherwise bfloat16.
+    seed, layer: choose the rotation's signs.
+    """
+
+    def __init__(
+        self,
+        batch: int,
+        kv_heads: int,
+        head_dim: int,
+        capacity: int,
+        *,
+        bits: int | str = 4,
+        dtype: DTypeLike | None = None,
+        seed: int = 0,
+        layer: int = 0,
+        device: str = "cpu",
+    ) -> None:
+        name = "turboquant.Cache"
+        self._layout = checks.layout(name, batch, kv_heads, head_dim, capacity, bits, seed, layer)
+        dtype = None if dtype is None else arrays.checked_dtype(f"{name}: dtype", dtype, HALVES)
+        self._dtype = None if bits == QJL else dtype
+        self._device = arrays.parse_device(f"{name}: device", device)
+        self._storage: Storage = {
+            name: arrays.zeros(shape, np.dtype(kind), self._device)
+            for name, (shape, kind) in self._layout.arrays().items()
+        }
+        # The host follows the lengths, until a graph can change them behind its back.
+        self._lengths, self._is_captured = np.zeros(batch, np.int64), False
+        if self._device is not None:
+            self._argument = kernels.cache_argument(self._layout, self._storage)
+
+    batch = property(lambda self: self._layout.batch)
+    kv_heads = property(lambda self: self._layout.kv_heads)
+    head_dim = property(lambda self: self._layout.head_dim)
+    capacity = property(lambda self: self._layout.capacity)
+    bits = property(lambda self: self._layout.bits)
+    seed = property(lambda self: self._layout.seed)
+    layer = property(lambda self: self._layout.layer)
+    dtype = property(lambda self: self._dtype)
+    device = property(lambda self: arrays.device_name(self._device))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self._layout._asdict().items())
+        return f"turboquant.Cache({fields}, dtype={self._dtype}, device={self.device!r})"
+
+    def __deepcopy__(self, _memo: dict) -> Self:
+        return self.to(self.device)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens that each request holds, on the host."""
+        return self._known_lengths().copy()
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that is allocated."""
+        return sum(array.nbytes for array in self._storage.values())
+
+    @property
+    def bytes_used(self) -> int:
+        """The part of it that holds tokens, with their scales, means and exact copies."""
+        return sum(view.nbytes for views in self._used() for view in views.values())
+
+    def append(self, k: Array, v: Array, *, counts: Array = None) -> None:
+        """Adds k and v, [batch, tokens, kv_heads, head_dim], to the end of each request.
+
+        counts: [batch], how many of its tokens each request takes; all by default.
+        """
+        chunk = self._checked_chunk("turboquant.Cache.append", k, v, counts)
+        dtype = self._dtype_for(chunk.k)
+        if self._device is None:
+            self._twin(dtype).append(chunk.k, chunk.v, counts=chunk.counts)
+        elif chunk.k.size:
+            self._launch_append(chunk, dtype, turns_ring=True)
+        self._note(chunk, dtype)
+
+    def reset(self, request: int | None = None) -> None:
+        """Empties one request, or all."""
+        chosen = slice(None) if request is None else self._request("reset", request)
+        arrays.clear(self._storage["requests"][chosen])
+        if self._is_capturing():
+            self._is_captured = True
+        else:
+            self._lengths[chosen] = 0
+
+    def decode(self) -> tuple[Array, Array]:
+        """float32 keys and values [batch, longest, kv_heads, head_dim]; zeros past a length."""
+        longest, dtype = int(self.lengths.max()), self._dtype or BF16
+        if self._device is None:
+            return self._twin(dtype).decode()
+        shape = self.batch, longest, self.kv_heads, self.head_dim
+        keys, values = (arrays.zeros(shape, F32, self._device) for _ in SIDES)
+        if longest:
+            launch = kernels.decode(self._site(dtype), longest)
+            launch(self._argument, keys.data.ptr, values.data.ptr, longest, self.head_dim)
+        return keys, values
+
+    def to(self, device: str, *, capacity: int | None = None) -> Self:
+        """A copy on this device, with room for more or fewer tokens if you like."""
+        return self._filled(self._contents(), device, capacity)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the tokens held, the format and the seed to one safetensors file, atomically."""
+        files.write(path, self._contents())
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, device: str = "cpu", capacity: int | None = None
+    ) -> Self:
+        with files.opened(path) as contents:
+            return cls._filled(contents, device, capacity)
+
+    def regions(self) -> tuple[Array, Array]:
+        """A QJL cache's own words, uint32 [batch, words]: the keys' regions, and the values'."""
+        snapshots.require_qjl("turboquant.Cache.regions", self._layout)
+        keys, values = (self._storage[s][:, : self._layout.region_words(s)] for s in SIDES)
+        return keys, values
+
+    def snapshots(self, request: int = 0) -> tuple[bytes, bytes]:
+        """A QJL request's keys as TQK1 and its values as TQV1. They do not hold the seed."""
+        snapshots.require_writable("turboquant.Cache.snapshots", self._layout)
+        return snapshots.write(self._layout, self._used()[self._request("snapshots", request)])
+
+    @classmethod
+    def from_snapshots(
+        cls,
+        keys: bytes,
+        values: bytes,
+        *,
+        seed: int = 0,
+        layer: int = 0,
+        device: str = "cpu",
+        capacity: int | None = None,
+    ) -> Self:
+        """A QJL cache of one request. The seed and the layer must be those of the writer."""
+        return cls._filled(snapshots.read(keys, values, seed, layer), device, capacity)
+
+    @classmethod
+    def _filled(cls, contents: files.Contents, device: str, capacity: int | None) -> Self:
+        layout = (
+            contents.layout if capacity is None else contents.layout._replace(capacity=capacity)
+        )
+        cache = cls(**layout._asdict(), dtype=contents.dtype, device=device)
+        if max(contents.lengths) > cache.capacity:
+            raise ValueError(
+                f"turboquant.Cache: capacity is {capacity}, "
+                f"but a request holds {max(contents.lengths)} tokens"
+            )
+        cache._lengths[:] = contents.lengths
+        lengths = arrays.moved(cache._lengths.astype(INT32), cache._device)
+        arrays.copy_into(cache._storage["requests"][:, LENGTH], lengths)
+        for request, views in enumerate(cache._used()):
+            for name, view in views.items():
+                if view.size:
+                    arrays.copy_into(
+                        view, arrays.moved(contents.view(request, name), cache._device)
+                    )
+        return cache
+
+    def _contents(self) -> files.Contents:
+        used = self._used()
+        return files.Contents(
+            self._layout, self._dtype, self.lengths.tolist(), lambda r, name: used[r][name]
+        )
+
+    def _used(self) -> list[Storage]:
+        return [
+            self._layout.used(self._storage, *pair) for pair in enumerate(self.lengths.tolist())
+        ]
+
+    def _request(self, method: str, request: object) -> int:
+        return arrays.integer(f"turboquant.Cache.{method}: request", request, 0, self.batch - 1)
+
+    def _is_capturing(self) -> bool:
+        return self._device is not None and runtime.is_capturing(self._device)
+
+    def _known_lengths(self) -> np.ndarray:
+        """Raises if a replayed append was dropped."""
+        if self._is_captured:
+            requests = arrays.moved(self._storage["requests"], None)
+            self._lengths[:] = requests[:, LENGTH]
+            if len(faulty := np.flatnonzero(requests[:, FAULT])):
+                with runtime.on_device(self._device):
+                    self._storage["requests"][:, FAULT] = 0
+                raise ValueError(
+                    f"turboquant.Cache: a graph's append to request {', '.join(map(str, faulty))} "
+                    f"was dropped, because {_FAULTS[requests[faulty[0], FAULT]]}; "
+                    f"the capacity is {self.capacity}"
+                )
+        return self._lengths
+
+    def _dtype_for(self, tokens: Array) -> np.dtype:
+        """Of the exact tokens, and of the queries."""
+        return self._dtype or (F16 if tokens.dtype == F16 else BF16)
+
+    def _checked_chunk(self, operation: str, k: object, v: object, counts: object) -> Chunk:
+        layout = self._layout
+        keys = checks.tokens(f"{operation}: k", k, self._dtype, self._device)
+        values = arrays.array(f"{operation}: v", v, (keys.dtype,))
+        arrays.require_device(f"{operation}: v", arrays.device_of(values), self._device)
+        tokens = keys.shape[1]
+        shape = layout.batch, tokens, layout.kv_heads, layout.head_dim
+        arrays.require_shape(f"{operation}: k", keys.shape, shape)
+        arrays.require_shape(f"{operation}: v", values.shape, shape)
+        if counts is not None:
+            counts = checks.counts(f"{operation}: counts", counts, layout.batch, self._device)
+        if self._is_capturing():
+            return Chunk(keys, values, counts, None)
+
+        added = tokens if counts is None else arrays.moved(counts, None)
+        if counts is not None and not 0 <= np.min(added) <= np.max(added) <= tokens:
+            raise ValueError(f"{operation}: counts is {added}; each must be from 0 to {tokens}")
+        lengths = self._known_lengths() + added
+        if lengths[request := lengths.argmax()] > layout.capacity:
+            raise ValueError(
+                f"{operation}: request {request} would hold {lengths[request]} tokens, "
+                f"but the capacity is {layout.capacity}"
+            )
+        return Chunk(keys, values, counts, lengths)
+
+    def _note(self, chunk: Chunk, dtype: np.dtype) -> None:
+        if self._layout.bits != QJL and chunk.k.size:
+            self._dtype = dtype
+        if chunk.lengths is None:
+            self._is_captured = True
+        else:
+            self._lengths = chunk.lengths
+
+    def _twin(self, dtype: np.dtype) -> reference.turboquant.Cache:
+        return reference.turboquant.Cache(self._layout, dtype, self._storage)
+
+    def _site(self, dtype: np.dtype) -> kernels.Site:
+        assert self._device is not None
+        return kernels.Site(self._layout, dtype, self._device, runtime.gpu_of(self._device))
+
+    def _launch_append(self, chunk: Chunk, dtype: np.dtype, *, turns_ring: bool) -> Chunk:
+        """Returns the arrays that the kernel was given."""
+        dtype = chunk.k.dtype if self._layout.bits == QJL else dtype
+        k, v = (checks.as_rows(side, dtype, self._layout.width) for side in chunk[:2])
+        counts = None if chunk.counts is None else arrays.saturated_int32s(chunk.counts)
+        pointers = k.data.ptr, v.data.ptr, 0 if counts is None else counts.data.ptr
+        kernels.append(self._site(dtype), k.shape[1])(
+            self._argument, *pointers, k.shape[1], self.batch * self.kv_heads, turns_ring
+        )
+        return Chunk(k, v, counts, chunk.lengths)

@@ -1,0 +1,97 @@
+"""A saved cache: a safetensors file with a description in its metadata. See docs/layouts.md."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import arrays
+from ..arrays import HALVES, Array
+from ..reference.turboquant.layout import QJL, Layout
+from . import checks
+
+VERSION = 1
+_KEY = "metrale.turboquant"
+_STORED_TYPES = {"uint16": "U16", "uint32": "U32", "int8": "I8", "float32": "F32"}
+
+
+class Contents(NamedTuple):
+    layout: Layout
+    dtype: np.dtype | None
+    lengths: list[int]
+    view: Callable[[int, str], Array]
+    """From a request and a name in `Layout.used` to that array."""
+
+
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    layout, dtype, lengths, view = contents
+    description = layout._asdict() | {
+        "version": VERSION,
+        "dtype": None if dtype is None else dtype.name,
+        "lengths": lengths,
+    }
+    tensors = {
+        f"{request}.{name}": np.ascontiguousarray(arrays.moved(view(request, name), None))
+        for request, length in enumerate(lengths)
+        for name in layout.used_arrays(length)
+    }
+    target = Path(path).resolve()
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            draft = Path(folder) / "draft"
+            save_file(tensors, draft, {_KEY: json.dumps(description)})
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            draft.replace(target)
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"turboquant.Cache.save: cannot write {path}: {error}") from error
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[Contents]:
+    """Checks the whole description before any tensor is read."""
+    from safetensors import SafetensorError, safe_open
+
+    name = f"turboquant.Cache.load: {path}"
+    try:
+        file = safe_open(path, "numpy")
+    except SafetensorError as error:
+        raise ValueError(f"{name} is damaged or no safetensors file: {error}") from error
+    with file:
+        layout, dtype, lengths = _description(name, (file.metadata() or {}).get(_KEY))
+        found = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        for request, length in enumerate(lengths):
+            for part, (shape, kind) in layout.used_arrays(length).items():
+                stored, needed = found.get(f"{request}.{part}"), (list(shape), _STORED_TYPES[kind])
+                if stored is None or (stored.get_shape(), stored.get_dtype()) != needed:
+                    raise ValueError(f"{name} has no tensor {request}.{part} of {kind} {shape}")
+        yield Contents(layout, dtype, lengths, lambda r, part: file.get_tensor(f"{r}.{part}"))
+
+
+def _description(name: str, text: str | None) -> tuple[Layout, np.dtype | None, list[int]]:
+    if text is None:
+        raise ValueError(f"{name} is not a saved cache")
+    try:
+        fields: dict[str, Any] = json.loads(text)
+        if fields["version"] != VERSION:
+            raise ValueError(
+                f"its version is {fields['version']!r}, and this metrale reads {VERSION}"
+            )
+        layout = checks.layout("its description", *(fields[key] for key in Layout._fields))
+        lengths = [arrays.integer("a length", n, 0, layout.capacity) for n in fields["lengths"]]
+        arrays.require_shape("the list of lengths", (len(lengths),), (layout.batch,))
+        if fields["dtype"] is None and (layout.bits == QJL or not any(lengths)):
+            return layout, None, lengths
+        return layout, {half.name: half for half in HALVES}[fields["dtype"]], lengths
+    except KeyError as error:
+        raise ValueError(f"{name} cannot be read: {error} is missing or unknown") from error
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{name} cannot be read: {error}") from error

@@ -1,0 +1,201 @@
+"""The launches of kernels/turboquant."""
+
+import struct
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import runtime
+from ..arrays import KERNEL_TYPE
+from ..attention import PARTS, RESULTS, join_launch
+from ..reference import Gpu
+from ..reference.floats import BF16
+from ..reference.gpu import ceil_div
+from ..reference.turboquant import Layout, Plan, pages, plan, qjl, rotation
+from ..reference.turboquant.layout import (
+    GROUP,
+    PAGE_TOKENS,
+    PLAIN,
+    QJL,
+    RING_TOKENS,
+    SINKS,
+    Storage,
+)
+from ..reference.turboquant.plans import shared_bytes, steps_at
+
+ATTEND_SOURCE = "turboquant/attend/kernel.cu"
+FINISH_SOURCE = "turboquant/attend/finish.cu"
+
+_CACHE_FIELDS = struct.Struct("6P2i64s")
+_CACHE, _CHUNK, _DECODED = f"{_CACHE_FIELDS.size}s", "3Pi", "2P2i"
+_QUERIES, _PLAN = "P3if", "3i"
+_THREADS, _WARPS = 128, 4
+_QJL_BLOCK_TOKENS = 8
+# A block of `attend` leaves each of the SM's four schedulers registers for a warp of `finish`.
+_SCHEDULER_REGISTERS, _FINISH_REGISTERS = 512, 64
+
+
+class Site(NamedTuple):
+    """What selects a cache's kernels. The dtype is that of the arrays that they are given."""
+
+    layout: Layout
+    dtype: np.dtype
+    device: int
+    gpu: Gpu
+
+
+def cache_argument(layout: Layout, storage: Storage) -> bytes:
+    """The kernels' Cache."""
+    names = ("requests", "keys", "values", "pages", "means", "mean_steps")
+    pointers = (storage[name].data.ptr if name in storage else 0 for name in names)
+    negated = rotation.signs(256, seed=layout.seed, layer=layout.layer) < 0
+    bits = np.packbits(negated, bitorder="little").tobytes()
+    return _CACHE_FIELDS.pack(*pointers, layout.kv_heads, layout.capacity, bits)
+
+
+def _literals(*values: np.float32) -> str:
+    return ",".join(f"{float(value).hex()}f" for value in values)
+
+
+def defines(site: Site) -> dict[str, object]:
+    bits, width = site.layout.bits, site.layout.width
+    found: dict[str, object] = {
+        "ELEMENT": KERNEL_TYPE[site.dtype],
+        "WIDTH": width,
+        "BITS": 2 if bits == QJL else bits,
+        "QJL": int(bits == QJL),
+        "HARTLEY": _literals(*rotation.hartley(width // GROUP)),
+        "HOPPER": int(site.gpu.is_hopper),
+    }
+    magnitudes: tuple[int, ...] = ()
+    if bits == QJL:
+        constants = qjl.constants(width)
+        magnitudes = constants.magnitudes
+        found["CENTROIDS"] = _literals(constants.inner, constants.outer, constants.boundary)
+        for name in ("normaliser", "sign_weight", "level_gain", "sign_gain"):
+            found[name.upper()] = _literals(getattr(constants, name))
+    elif bits != PLAIN:
+        magnitudes = pages.MAGNITUDES[int(bits)]
+        found["CELL_GAIN"] = _literals(pages.cell_gain(int(bits), width))
+    return found | {"MAGNITUDES": f"{int.from_bytes(magnitudes, 'little')}ull"}
+
+
+def _encoders_per_sm(site: Site) -> int:
+    return 4 if site.layout.width <= 128 else 2
+
+
+def encoder_of(site: Site) -> tuple[str, dict[str, object]]:
+    if site.layout.bits == QJL:
+        return "turboquant/qjl.cu", defines(site._replace(dtype=BF16)) | {
+            "INPUT": KERNEL_TYPE[site.dtype]
+        }
+    return "turboquant/append.cu", defines(site) | {"BLOCKS_PER_SM": _encoders_per_sm(site)}
+
+
+def decoder_of(site: Site) -> tuple[str, dict[str, object]]:
+    return encoder_of(site) if site.layout.bits == QJL else ("turboquant/decode.cu", defines(site))
+
+
+def _split_defines(site: Site, cut: Plan) -> dict[str, object]:
+    """The code that only a long request needs is left out where the capacity rules it out."""
+    steps = steps_at(site.layout, site.layout.capacity)
+    return defines(site) | {"HAS_ROUNDS": int(cut.rounds_for(steps) > 1)}
+
+
+def finish_defines(site: Site, cut: Plan) -> dict[str, object]:
+    return _split_defines(site, cut) | {"JOIN_LANES": cut.join_lanes}
+
+
+def attend_defines(site: Site, cut: Plan, group: int) -> dict[str, object]:
+    layout, steps = site.layout, steps_at(site.layout, site.layout.capacity)
+    registers = (_SCHEDULER_REGISTERS - _FINISH_REGISTERS) // ceil_div(cut.warps, 4)
+    return _split_defines(site, cut) | {
+        "HEAD_GROUP": group,
+        "ROWS": cut.rows,
+        "WARPS": cut.warps,
+        "TEAM": cut.team,
+        "MOST_STEPS": cut.most_steps,
+        "HAS_LEGS": int(layout.has_pages and steps > cut.splits(steps) * cut.most_steps),
+        "EXACT_SPLITS": cut.exact_splits,
+        "HAS_SPARE_WARP": int(cut.has_spare_warp),
+        "READ_ONCE": int(cut.rows < 16),
+        "SHARED_BYTES": shared_bytes(layout, cut.rows, cut.warps, cut.team),
+        "REGISTERS": min(registers // 8 * 8, 255),
+    }
+
+
+@lru_cache(maxsize=4096)
+def append(site: Site, tokens: int) -> runtime.Launch:
+    source, options = encoder_of(site)
+    kernel = runtime.kernel(source, "append", f"{_CACHE} {_CHUNK} i i", site.device, **options)
+    parts = ceil_div(tokens, _QJL_BLOCK_TOKENS if site.layout.bits == QJL else RING_TOKENS)
+    if site.layout.has_pages:
+        parts = min(parts, max(site.gpu.sms * _encoders_per_sm(site) // _streams(site), 1))
+    return runtime.Launch(kernel, _streams(site) * parts, _THREADS, dependent=True)
+
+
+@lru_cache(maxsize=1024)
+def turn_ring(site: Site) -> runtime.Launch:
+    source, options = encoder_of(site)
+    kernel = runtime.kernel(source, "turn_ring", f"{_CACHE} {_CHUNK}", site.device, **options)
+    return runtime.Launch(kernel, _streams(site), _THREADS, dependent=True)
+
+
+def decode(site: Site, tokens: int) -> runtime.Launch:
+    source, options = decoder_of(site)
+    kernel = runtime.kernel(source, "decode", f"{_CACHE} {_DECODED}", site.device, **options)
+    if site.layout.bits == QJL:
+        return runtime.Launch(kernel, (_streams(site) * ceil_div(tokens, _WARPS), 2), _THREADS)
+    return runtime.Launch(
+        kernel, (_streams(site) * (1 + ceil_div(tokens - SINKS, PAGE_TOKENS)), 2), 32
+    )
+
+
+@lru_cache(maxsize=1024)
+def rotate_queries(site: Site, count: int) -> runtime.Launch:
+    source, options = encoder_of(site)
+    kernel = runtime.kernel(source, "rotate_queries", f"{_CACHE} P q P P P", site.device, **options)
+    return runtime.Launch(kernel, ceil_div(count, _WARPS), _THREADS)
+
+
+def _streams(site: Site) -> int:
+    return site.layout.batch * site.layout.kv_heads
+
+
+class Attention(NamedTuple):
+    attend: runtime.Launch
+    finish: runtime.Launch
+    plan: tuple[int, ...]
+    """The kernels' Plan."""
+    exact_splits: int
+    parts: int
+    """The most that a query can have."""
+
+
+@lru_cache(maxsize=4096)
+def attention(site: Site, tokens: int, group: int) -> Attention:
+    layout, device = site.layout, site.device
+    cut = plan(layout, tokens, group, gpu=site.gpu)
+    jobs = _streams(site) * ceil_div(tokens * group, cut.rows) * cut.round_splits
+    parameters = f"{_CACHE} {_CHUNK} {_QUERIES} {_PLAN} {PARTS}"
+    attend = runtime.Launch(
+        runtime.kernel(
+            ATTEND_SOURCE, "attend", parameters, device, **attend_defines(site, cut, group)
+        ),
+        max(site.gpu.sms, ceil_div(jobs * cut.team, cut.warps)),
+        32 * (cut.warps + cut.has_spare_warp),
+        shared_bytes=shared_bytes(layout, cut.rows, cut.warps, cut.team),
+        dependent=True,
+    )
+    parameters = f"P i i {_QUERIES} {_PLAN} {PARTS} {RESULTS}"
+    kernel = runtime.kernel(
+        FINISH_SOURCE, "finish", parameters, device, **finish_defines(site, cut)
+    )
+    queries = _streams(site) * tokens * group
+    finish = join_launch(kernel, queries, layout.head_dim, cut.join_lanes, site.gpu)
+
+    steps = steps_at(layout, layout.capacity)
+    fields = cut.round_splits, cut.round_splits * cut.most_steps, cut.rounds_for(steps)
+    parts = max(cut.exact_splits + min(cut.splits(steps), steps), 1)
+    return Attention(attend, finish, fields, cut.exact_splits, parts)

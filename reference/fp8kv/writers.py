@@ -1,0 +1,73 @@
+"""From rows of floats into a pool, in place."""
+
+import numpy as np
+
+from ..floats import U8
+from .formats import default_min_scale, encode
+from .places import MAX_POSITIONS, find
+
+
+def append_window(
+    codes: np.ndarray,
+    rope: np.ndarray,
+    scales: np.ndarray,
+    held_positions: np.ndarray,
+    rows: np.ndarray,
+    slots: np.ndarray,
+    positions: np.ndarray,
+    *,
+    min_scale: float | None = None,
+) -> None:
+    places = find(codes.shape, slots[..., None], positions % codes.shape[1])
+    tokens = _winners(places, positions)
+    tokens = tokens[positions.flat[tokens] >= held_positions.flat[places.flat[tokens]]]
+    held_positions.flat[places.flat[tokens]] = positions.flat[tokens]
+    if min_scale is None:
+        min_scale = default_min_scale(scales.dtype == U8, is_window=True)
+    _write(codes, rope, scales, rows, places, tokens, min_scale)
+
+
+def write_entries(
+    codes: np.ndarray,
+    rope: np.ndarray,
+    scales: np.ndarray,
+    rows: np.ndarray,
+    block_table: np.ndarray | None,
+    positions: np.ndarray,
+    *,
+    ratio: int = 1,
+    mask: np.ndarray | None = None,
+    min_scale: float | None = None,
+) -> None:
+    if mask is not None:
+        positions = np.where(mask, positions, -1)
+    places = find(codes.shape, block_table, positions // ratio)
+    if min_scale is None:
+        min_scale = default_min_scale(scales.dtype == U8, is_window=False)
+    _write(codes, rope, scales, rows, places, _winners(places, positions), min_scale)
+
+
+def _winners(places: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """For each place, the last of its tokens of the highest position, as flat indices."""
+    tokens = np.flatnonzero((places >= 0) & (positions >= 0) & (positions < MAX_POSITIONS))
+    best_first = tokens[np.argsort(positions.flat[tokens], kind="stable")][::-1]
+    return best_first[np.unique(places.flat[best_first], return_index=True)[1]]
+
+
+def _write(
+    codes: np.ndarray,
+    rope: np.ndarray,
+    scales: np.ndarray,
+    rows: np.ndarray,
+    places: np.ndarray,
+    tokens: np.ndarray,
+    min_scale: float,
+) -> None:
+    is_ue8m0 = scales.dtype == U8
+    chosen = rows.reshape(-1, rows.shape[-1])[tokens]
+    at = np.divmod(places.flat[tokens], codes.shape[1])
+    codes.view(U8)[at], rope[at], new_scales = encode(
+        chosen, rope.shape[-1], is_ue8m0=is_ue8m0, min_scale=min_scale
+    )
+    unpadded = scales[..., : new_scales.shape[-1]] if is_ue8m0 else scales
+    unpadded[at] = new_scales

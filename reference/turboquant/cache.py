@@ -1,0 +1,121 @@
+"""The cache on the host."""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..floats import BF16, F32, round_to
+from . import pages, qjl
+from .layout import (
+    BEFORE,
+    LENGTH,
+    PAGE_TOKENS,
+    QJL,
+    RING_TOKENS,
+    SIDES,
+    SINKS,
+    Layout,
+    Storage,
+    pages_at,
+)
+from .rotation import signs
+
+_ELEMENTS_AT_ONCE = 1 << 18  # bounds the encoder's temporaries
+
+
+class Cache:
+    """`dtype` is that of the exact tokens. `storage` holds the arrays that the layout names."""
+
+    def __init__(
+        self, layout: Layout, dtype: DTypeLike = BF16, storage: Storage | None = None
+    ) -> None:
+        self.layout, self.dtype = layout, np.dtype(dtype)
+        self.storage = storage or {name: np.zeros(*kind) for name, kind in layout.arrays().items()}
+        self.flips = signs(layout.width, seed=layout.seed, layer=layout.layer)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.storage["requests"][:, LENGTH]
+
+    def used(self, request: int) -> Storage:
+        return self.layout.used(self.storage, request, int(self.lengths[request]))
+
+    def exact(self, request: int, positions: np.ndarray) -> list[np.ndarray]:
+        """The keys and values [kv_heads, positions, width] of tokens that are still exact."""
+        slots = self.layout.slots_of(positions)
+        return [self.storage[side][request][:, slots].view(self.dtype) for side in SIDES]
+
+    def rows_of(self, tokens: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray:
+        """[tokens, heads, head_dim] as [heads, tokens, width], in the cache's dtype by default."""
+        dtype = self.dtype if dtype is None else dtype
+        typed = tokens if tokens.dtype == dtype else round_to(tokens.astype(F32), dtype)
+        return qjl.padded(typed, self.layout.width).swapaxes(0, 1)
+
+    def append(self, k: np.ndarray, v: np.ndarray, *, counts: np.ndarray | None = None) -> None:
+        """k and v are [batch, tokens, kv_heads, head_dim]. A request takes its first `counts`."""
+        layout = self.layout
+        size = max(1, _ELEMENTS_AT_ONCE // (layout.kv_heads * layout.width))
+        for request, before in enumerate(self.lengths.tolist()):
+            count = k.shape[1] if counts is None else int(counts[request])
+            for first in range(0, count, size):
+                taken = slice(first, min(first + size, count))
+                self._append(request, k[request, taken], v[request, taken])
+            self.storage["requests"][request, BEFORE] = before
+
+    def _append(self, request: int, *sides: np.ndarray) -> None:
+        layout, before = self.layout, int(self.lengths[request])
+        self.lengths[request] = length = before + len(sides[0])
+        stored = self.used(request)
+        if layout.bits == QJL:
+            for side, tokens in zip(SIDES, sides, strict=True):
+                for name, words in qjl.encode(self.rows_of(tokens, F32), side, self.flips).items():
+                    stored[name][:, before:] = words
+            return
+
+        fresh = [self.rows_of(tokens) for tokens in sides]
+        positions = np.arange(before, length)
+        if layout.has_pages:
+            self._encode_pages(request, before, fresh)
+            positions = positions[(positions < SINKS) | (positions >= length - RING_TOKENS)]
+        for side, rows in zip(SIDES, fresh, strict=True):
+            stored[side][:, layout.slots_of(positions)] = rows[:, positions - before].view(
+                np.uint16
+            )
+
+    def _encode_pages(self, request: int, before: int, fresh: list[np.ndarray]) -> None:
+        first, end = pages_at(before), pages_at(int(self.lengths[request]))
+        if first == end:
+            return
+        start, stop = SINKS + first * PAGE_TOKENS, SINKS + end * PAGE_TOKENS
+        held = self.exact(request, np.arange(start, before))
+        keys, values = (
+            np.concatenate([old, new[:, max(start - before, 0) :]], axis=1)[
+                :, : stop - start
+            ].reshape(self.layout.kv_heads, end - first, PAGE_TOKENS, -1)
+            for old, new in zip(held, fresh, strict=True)
+        )
+        for name, array in pages.encode(keys, values, int(self.layout.bits), self.flips[0]).items():
+            self.storage[name][request, :, first:end] = array
+
+    def decode(self) -> tuple[np.ndarray, np.ndarray]:
+        """float32 keys and values [batch, longest, kv_heads, head_dim]; zeros past a length."""
+        layout = self.layout
+        shape = layout.batch, int(self.lengths.max()), layout.kv_heads, layout.head_dim
+        decoded = np.zeros(shape, F32), np.zeros(shape, F32)
+        for request, length in enumerate(self.lengths.tolist()):
+            for head in range(layout.kv_heads):
+                for whole, rows in zip(decoded, self._decode(request, head, length), strict=True):
+                    whole[request, :length, head] = round_to(rows[:, : layout.head_dim], F32)
+        return decoded
+
+    def _decode(self, request: int, head: int, length: int) -> list[np.ndarray]:
+        layout = self.layout
+        stored = {name: view[head] for name, view in self.used(request).items()}
+        if layout.bits == QJL:
+            return [qjl.decode(stored, side, self.flips) for side in SIDES]
+        slots = layout.slots_of(np.arange(length))
+        sides = [stored[side][slots].view(self.dtype).astype(F32) for side in SIDES]
+        if layout.has_pages:
+            paged = pages.decode(stored, int(layout.bits), self.flips[0])
+            for rows, tokens in zip(sides, paged, strict=True):
+                rows[SINKS : SINKS + len(tokens) * PAGE_TOKENS] = tokens.reshape(-1, layout.width)
+        return sides
