@@ -63,7 +63,9 @@ def integer(name: str, value: Any, least: int, most: int) -> int:
 
 
 def real(name: str, value: Any) -> float:
-    """A number that float32 can hold."""
+    """A number that float32 can hold, which may be a host array's only element."""
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        value = value.item()
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; it must be a number")
     if not abs(float(value)) <= float(np.finfo(F32).max):
@@ -186,12 +188,9 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> Array:
 
 
 def clear(value: Array) -> None:
-    """Zeroes a contiguous array."""
-    if device_of(value) is None:
-        value[...] = 0
-    else:
-        with value.device:
-            value.data.memset_async(0, value.nbytes)
+    """Zeroes a dense GPU array."""
+    with value.device:
+        value.data.memset_async(0, value.nbytes)
 
 
 def copied(value: Array) -> Array:

@@ -16,7 +16,7 @@ from .reference.gpu import ceil_div
 
 PARTS, RESULTS = "2Pi", "2P2i"
 """The fields of the kernels' Parts and Results."""
-MAX_PARTS = 1 << 16
+MAX_PARTS, MAX_SCALE = 1 << 16, 1e38
 _JOIN_WARPS, _QUAD, _TALLY_FLOATS = 4, 4, 2
 
 
@@ -51,6 +51,13 @@ def wanted(
     )
 
 
+def checked_scale(operation: str, scale: object, head_dim: int) -> float:
+    found = head_dim**-0.5 if scale is None else arrays.real(f"{operation}: scale", scale)
+    if abs(found) > MAX_SCALE:
+        raise ValueError(f"{operation}: scale is {scale}; the limit is {MAX_SCALE}")
+    return found
+
+
 def room_for_parts(queries: int, most: int, width: int, device: int) -> tuple[Array, tuple]:
     """A workspace, and the kernels' Parts for it."""
     floats = queries * most * (width + _TALLY_FLOATS)
@@ -60,13 +67,25 @@ def room_for_parts(queries: int, most: int, width: int, device: int) -> tuple[Ar
 
 
 def join_launch(
-    kernel: runtime.Kernel, queries: int, columns: int, lanes: int, gpu: Gpu
+    kernel: runtime.Kernel,
+    queries: int,
+    columns: int,
+    lanes: int,
+    gpu: Gpu,
+    shared_percent: int = 100,
 ) -> runtime.Launch:
     """Of a kernel in which so many lanes join the parts of each four columns."""
     blocks = ceil_div(queries * ceil_div(columns * lanes, _QUAD * 32), _JOIN_WARPS)
     # Idle SMs would take all the blocks. Unused shared memory holds each to its share.
-    ballast = gpu.shared_bytes(ceil_div(blocks, gpu.sms) + 1) + 1024
-    return runtime.Launch(kernel, blocks, 32 * _JOIN_WARPS, shared_bytes=ballast, dependent=True)
+    ballast = (gpu.shared_bytes(ceil_div(blocks, gpu.sms) + 1) + 1024) * shared_percent // 100
+    return runtime.Launch(
+        kernel,
+        blocks,
+        32 * _JOIN_WARPS,
+        shared_bytes=ballast,
+        dependent=True,
+        shared_percent=shared_percent,
+    )
 
 
 def merge(

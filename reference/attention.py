@@ -33,8 +33,8 @@ class Step(NamedTuple):
     scores: np.ndarray
     """[..., queries, tokens]; minus infinity where a token is masked."""
     values: np.ndarray
-    """[..., tokens, width], all finite."""
-    scales: np.ndarray
+    """[..., tokens, width]; finite where a token is masked."""
+    scales: np.ndarray | None = None
     """[..., tokens]: a factor of each value that is applied to its weight instead."""
 
 
@@ -52,25 +52,34 @@ def sum_across(values: np.ndarray) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def online_softmax(
-    steps: Iterable[Step], shape: tuple[int, ...], dtype: DTypeLike, lanes: int
+    steps: Iterable[Step],
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    lanes: np.ndarray,
+    slack: float = 0,
 ) -> Part:
     """Sums of this shape, [..., queries, width], with weights rounded to `dtype`.
 
-    So many lanes share a query's total. Each has every eighth token, or of each 16 if there are 16.
+    Several lanes share a query's total. Each row of `lanes` lists one's tokens of a step, in order.
+    The top rises only when it is exceeded by more than `slack`.
     """
     top, sums = np.full((*shape[:-1], 1), NO_TOP), np.zeros(shape, F32)
-    totals = np.zeros((*shape[:-1], 8, lanes // 8), F32)
+    totals = np.zeros((*shape[:-1], len(lanes)), F32)
     for scores, values, scales in steps:
-        earlier, top = top, np.fmax(top, np.fmax.reduce(scores, axis=-1, keepdims=True))
+        peak = np.fmax.reduce(scores, axis=-1, keepdims=True)
+        earlier, top = top, np.where(peak > top + slack, peak, top)
         shrink, weights = exp2_of_negative(earlier - top), exp2_of_negative(scores - top)
-        totals = totals * shrink[..., None]
-        by_lane = weights.reshape(*shape[:-1], lanes // 8, -1, 8)
-        for own in np.moveaxis(by_lane, -2, 0):
-            totals += own.swapaxes(-1, -2)
-        rounded = (weights * scales[..., None, :]).astype(dtype)
+        totals = totals * shrink
+        for tokens in lanes.T:
+            totals += weights[..., tokens]
+        rounded = (weights if scales is None else weights * scales[..., None, :]).astype(dtype)
         sums = tensor_core_dot(rounded, values.swapaxes(-1, -2), sums * shrink)
-    total = np.where(np.isfinite(sums).all(axis=-1), sum_across(sum_across(totals)), np.nan)
-    return Part(top[..., 0], total, sums)
+    return Part(top[..., 0], sum_across(totals), sums)
+
+
+def in_turn(tokens: int, lanes: int, run: int = 1) -> np.ndarray:
+    """The `lanes` of `online_softmax`, if they take runs of tokens in turn."""
+    return np.arange(tokens).reshape(-1, lanes, run).swapaxes(0, 1).reshape(lanes, -1)
 
 
 def nothing(shape: tuple[int, ...]) -> Part:
@@ -106,12 +115,17 @@ def join(parts: Part, lanes: int = 1) -> Part:
 
 
 @np.errstate(all="ignore")
+def closed(top: np.ndarray, total: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The factor of the sums, and the log-sum-exp."""
+    lse = np.where(total == 0, -np.inf, log_of_scaled(total, top))
+    return np.where(total == 0, 0, 1 / total), round_to(lse, F32)
+
+
+@np.errstate(all="ignore")
 def results(whole: Part, dtype: DTypeLike) -> tuple[np.ndarray, np.ndarray]:
     """The output and the log-sum-exp."""
-    is_empty = whole.total == 0
-    output = whole.sums * np.where(is_empty, 0, 1 / whole.total)[..., None]
-    lse = np.where(is_empty, -np.inf, log_of_scaled(whole.total, whole.top))
-    return round_to(output, dtype), round_to(lse, F32)
+    inverse, lse = closed(whole.top, whole.total)
+    return round_to(whole.sums * inverse[..., None], dtype), lse
 
 
 @np.errstate(over="ignore")

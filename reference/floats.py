@@ -33,6 +33,11 @@ def encode_e2m1(values: np.ndarray, *, ties_down: bool = False) -> np.ndarray:
     return codes
 
 
+def padded(x: np.ndarray, width: int) -> np.ndarray:
+    """With zeros, along the last axis."""
+    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
+
+
 def round_to(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """Round float32 to nearest even. Every NaN becomes the one that the GPU writes."""
     with np.errstate(over="ignore", invalid="ignore"):

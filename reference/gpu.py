@@ -3,6 +3,11 @@
 from typing import NamedTuple
 
 _SHARED_KIB_PER_SM = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228}
+# A cluster of more than two lies within one such group of SMs. Eight SMs belong to none.
+_H100_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
+
+PORTABLE_CLUSTER = 8
+"""The most blocks that every GPU with clusters allows in one."""
 
 
 class Gpu(NamedTuple):
@@ -18,6 +23,15 @@ class Gpu(NamedTuple):
     def shared_bytes(self, blocks_per_sm: int) -> int:
         """The shared memory that each of so many resident blocks can have; CUDA keeps 1 KiB."""
         return (_SHARED_KIB_PER_SM.get(self.arch, 100) // blocks_per_sm - 1) * 1024
+
+    def clusters(self, size: int) -> int:
+        """How many clusters of so many blocks run at once, if each block fills an SM."""
+        if size == 1 or (size == 2 and self.is_hopper):
+            return self.sms // size
+        if self == H100:
+            return sum(group // size for group in _H100_GROUPS)
+        is_allowed = self.is_hopper and size <= PORTABLE_CLUSTER
+        return max(self.sms // 16, 1) * (min(self.sms, 16) // size) if is_allowed else 0
 
 
 H100 = Gpu(arch=90, sms=132)

@@ -1,14 +1,15 @@
 from functools import partial
 
 import numpy as np
-from helpers import A100, assert_same_bytes, host, on, planned_for, wild
+from helpers import A100, gaussian, host, on, planned_for, wild
 
 from metrale import fp8kv
-from metrale.fp8kv import gathers, writers
+from metrale.fp8kv import attention_kernels, gathers, writers
 from metrale.fp8kv.pool import Format
 from metrale.fp8kv.storage import SCALE_FORMATS
-from metrale.reference import H100
+from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16, F32, U8
+from metrale.reference.fp8kv import Plan, plan
 
 
 def any_pool(seed, blocks, entries, scales, head_dim=512, rope_dim=64):
@@ -49,11 +50,6 @@ def all_rows(pool):
     codes, rope, scales = map(host, pool)
     places = np.arange(codes.shape[0] * codes.shape[1]).reshape(codes.shape[:2])
     return fp8kv.gather_top_k(codes, rope, scales, None, places)[0]
-
-
-def assert_all_same(actual, expected):
-    for part, twin in zip(actual, expected, strict=True):
-        assert_same_bytes(part, twin)
 
 
 def gathered(device, pool, batch, columns, dtypes=(np.int32,) * 3):
@@ -130,3 +126,81 @@ def variants(gpu):
     ]:
         yield gathers.SOURCE, gathers.Variant(row_format, types, tile, is_one_tile, gpu).defines()
         yield writers.SOURCE, writers.Variant(row_format, types, dtype, gpu).defines()
+    finders = (
+        "Finder<128,Absent,Absent,Absent,Absent,int,int,i64>",
+        "Finder<3,i64,int,int,int,Absent,Absent,Absent>",
+    )
+    usual = attention_kernels.Variant(Format(448, 64, True, True), finders, BF16, "int", gpu)
+    odd = attention_kernels.Variant(Format(71, 6, False, False), finders[1:], F32, None, gpu)
+    yield odd.attend(Plan(16, 1))
+    yield usual.attend(plan(128, 128, (128, 1024), (448, 64), gpu=gpu))
+    yield usual.attend(plan(1, 64, (128, 512), (448, 64), gpu=gpu))
+
+
+def attend_on(device, q, *selections, sinks=None, inverse_rope=None, **options):
+    """The output and the log-sum-exp, on the host."""
+    results = fp8kv.attend(
+        on(device, q),
+        *(each._make(on(device, part) for part in each) for each in selections),
+        sinks=on(device, sinks),
+        inverse_rope=inverse_rope and [on(device, np.asarray(part)) for part in inverse_rope],
+        return_lse=True,
+        **options,
+    )
+    return [host(result) for result in results]
+
+
+def flashmla_case():
+    """The queries, the sinks, and the pages and indices of two caches."""
+    random, pages = np.random.RandomState(0), [fp8kv.new_pages(3, 64) for _ in range(2)]
+    for seed, cache in enumerate(pages):
+        rows = wild(seed, 192, 512, exponents=(-3, 2))
+        fp8kv.write_entries(*fp8kv.split_pages(cache), rows, None, np.arange(192))
+    indices = [random.randint(-40, 192, (1, 1, k)).clip(-1).astype(np.int32) for k in (128, 64)]
+    return gaussian(2, 1, 1, 64, 512, sigma=2), gaussian(3, 64, dtype=F32) + 6, pages, indices
+
+
+# The GPU to plan for, the queries, the heads, the top k or None for all, and the dimensions.
+ATTENTIONS = {
+    "many-splits": (H100, 1, 20, 500, 512, 64),
+    "two-teams": (Gpu(90, 2), 2, 13, 400, 512, 64),
+    "two-teams-split": (Gpu(90, 6), 2, 9, 900, 512, 64),
+    "wide": (Gpu(90, 1), 1, 13, 200, 576, 64),
+    "many-heads": (Gpu(90, 2), 1, 100, 700, 512, 64),
+    "many-heads-split": (Gpu(90, 3), 1, 61, None, 512, 64),
+    "odd": (Gpu(90, 16), 1, 33, None, 78, 6),
+    "portable": (A100, 3, 17, 70, 192, 64),
+}
+
+
+def attention_case(name, scales, device):
+    gpu, queries, heads, top_k, head_dim, rope_dim = ATTENTIONS[name]
+    random = np.random.RandomState(0)
+    ring, pool = (
+        filled_pool(wild(i, *shape, head_dim, exponents=(-4, 2)), scales, rope_dim)
+        for i, shape in enumerate([(3, 70), (20, 16)])
+    )
+    positions = random.randint(50, 99, queries)
+    window = fp8kv.Window(
+        *ring, random.randint(-9, 99, (3, 70)), random.randint(0, 3, queries), positions
+    )
+    table = random.randint(-1, 21, (queries, 50)).astype(np.int32)
+    if top_k is None:
+        entries = fp8kv.All(
+            *pool, table, random.randint(40, 52, queries), random.randint(600, 800, queries)
+        )
+    else:
+        entries = fp8kv.TopK(*pool, table, random.randint(-20, 820, (queries, top_k)))
+    q, angles = (
+        gaussian(2, queries, heads, head_dim, sigma=3),
+        gaussian(3, 2, 99, rope_dim // 2, dtype=F32),
+    )
+    with planned_for(gpu, device):
+        options = {"sinks": gaussian(4, heads), "inverse_rope": (*angles, positions), "dtype": F32}
+        return [*attend_on(device, q, window, entries, **options), *attend_on(device, q, entries)]
+
+
+DIGEST_CASES |= {
+    f"fp8kv/attend/{name}": partial(attention_case, name, SCALE_FORMATS[index % 2])
+    for index, name in enumerate(ATTENTIONS)
+}

@@ -63,6 +63,11 @@ def assert_same_bytes(actual, expected):
     np.testing.assert_array_equal(actual.view(bits), expected.view(bits))
 
 
+def assert_all_same(actual, expected):
+    for pair in zip(actual, expected, strict=True):
+        assert_same_bytes(*pair)
+
+
 def revealing_bias(x, w, **options):
     """A bias that cancels one sum in each column, so that its last float32 bits reach the result.
 

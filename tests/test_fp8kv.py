@@ -8,7 +8,6 @@ import pytest
 from fp8kv_helpers import (
     all_rows,
     any_pool,
-    assert_all_same,
     copies_on,
     filled_pool,
     gathered,
@@ -16,7 +15,16 @@ from fp8kv_helpers import (
     marks_of,
     written,
 )
-from helpers import assert_same_bytes, both_architectures, gaussian, host, on, planned_for, wild
+from helpers import (
+    assert_all_same,
+    assert_same_bytes,
+    both_architectures,
+    gaussian,
+    host,
+    on,
+    planned_for,
+    wild,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 

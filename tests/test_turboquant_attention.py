@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-from helpers import DATA, assert_same_bytes, gaussian, host, on, relative_error
+from helpers import DATA, assert_all_same, assert_same_bytes, gaussian, host, on, relative_error
 from hypothesis import given
 from hypothesis import strategies as st
 from turboquant_helpers import (
     FORMATS,
-    assert_all_same,
     attend_on,
     every_format,
     filled,
@@ -140,7 +139,6 @@ def test_attention_error_on_real_keys(device, layer):
     with np.load(DATA / "smollm2_attention.npz") as recorded:
         q, k, v = (recorded[f"{name}{layer}"].view(BF16) for name in "qkv")
     errors = {bits: attention_error(device, q, k, v, bits) for bits in FORMATS}
-    print(errors)
     assert errors[16] < 2.0**-9
     assert errors[4] < 0.08
     assert errors[4] < errors[3] < errors[2] < errors["qjl"]
@@ -202,6 +200,13 @@ def test_views_and_out(device, bits):
     for index in range(3):
         inputs = [on(device, x.copy()) for x in (copies[1], *copies[1:])]
         assert_all_same(run(*inputs, out=inputs[index]), expected)
+
+
+def test_a_scale_may_be_any_kind_of_number():
+    k, v = tokens(0, 1, 9, 1, 32)
+    cache = filled("cpu", k, v)
+    for scale in (2, np.array(2.0), BF16.type(2)):
+        assert_all_same(*(attend_on("cpu", k, cache, scale=each) for each in (scale, 2.0)))
 
 
 def test_bad_arguments_are_refused():

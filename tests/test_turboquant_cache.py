@@ -2,17 +2,17 @@
 
 import copy
 import json
+import pickle
 
 import numpy as np
 import pytest
-from helpers import assert_same_bytes, gaussian, host, on, relative_error
+from helpers import assert_all_same, assert_same_bytes, gaussian, host, on, relative_error
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from turboquant_helpers import (
     FORMATS,
-    assert_all_same,
     attend_on,
     every_format,
     filled,
@@ -245,3 +245,44 @@ def test_other_files_are_refused(tmp_path):
         turboquant.Cache.load(tmp_path / "absent")
     with pytest.raises(OSError, match=r"cannot write .*absent"):
         cache.save(tmp_path / "absent" / "kv")
+
+
+@every_format
+def test_an_interrupted_call_appends_nothing(bits, monkeypatch):
+    k, v = tokens(0, 1, 200, 1, 32, F16)
+    cache = filled("cpu", k[:, :90], v[:, :90], spare=200, bits=bits)
+    before = stored(cache)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("metrale.reference.turboquant.attention._attend", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            turboquant.attend(k, cache, k=k, v=v)
+    assert_all_same(stored(cache), before)
+    cache.append(k[:, 90:], v[:, 90:])
+    assert_all_same(stored(cache), stored(filled("cpu", k, v, bits=bits)))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, lambda cache: pickle.loads(pickle.dumps(cache))])
+def test_a_copy_goes_its_own_way(device, duplicate):
+    k, v = tokens(0, 1, 80, 1, 32)
+    cache = filled(device, k, v, spare=80)
+    before, other = stored(cache), duplicate(cache)
+    assert_all_same(stored(other), before)
+    other.append(on(device, v), on(device, k))
+    assert other.lengths.tolist() == [160]
+    assert_all_same(stored(cache), before)
+
+
+def test_saving_keeps_a_file_s_mode_and_replaces_only_files(tmp_path):
+    cache, path = turboquant.Cache(1, 1, 32, 1), tmp_path / "kv"
+    (tmp_path / "usual").touch()
+    cache.save(path)
+    assert path.stat().st_mode == (tmp_path / "usual").stat().st_mode
+    path.chmod(0o640)
+    cache.save(path)
+    assert path.stat().st_mode & 0o777 == 0o640
+    with pytest.raises(OSError, match="not a regular file"):
+        cache.save(tmp_path)

@@ -4,9 +4,8 @@ from functools import partial
 
 import numpy as np
 import pytest
-from helpers import A100, assert_same_bytes, gaussian, on, wild
+from helpers import A100, assert_all_same, assert_same_bytes, gaussian, on, wild
 from turboquant_helpers import (
-    assert_all_same,
     attend_on,
     every_format,
     exercise,
@@ -87,16 +86,24 @@ def test_extreme_values(bits, dtype):
     v[1] *= huge
     k[2], v[2] = k[2] * tiny, v[2] * tiny
     k[3, :70], v[3, 30:] = 0, -0.0
+    k, v = (side.clip(-4 * huge, 4 * huge).astype(dtype) for side in (k, v))
     k[4, 50, 0, 3], v[5, 50, 0, 3], v[6, 9, 0, 0], k[7, 110, 0, 1] = np.nan, np.inf, np.nan, -np.inf
-    k, v, q = (
-        k.clip(-4 * huge, 4 * huge).astype(dtype),
-        v.clip(-4 * huge, 4 * huge).astype(dtype),
-        gaussian(5, 8, 120, 2, 64, dtype=dtype),
-    )
+    q = gaussian(5, 8, 120, 2, 64, dtype=dtype)
 
     def run(device):
         cache = turboquant.Cache(8, 1, 64, 120, bits=bits, device=device)
         return [*attend_on(device, q, cache, k, v, dtype=F32), *stored(cache), *cache.decode()]
+
+    both(run)
+
+
+@pytest.mark.parametrize(("dtype", "exponents"), [(F16, (-24, 3)), (F32, (-145, -120))])
+def test_other_types_are_rounded_into_a_bf16_cache(dtype, exponents):
+    k = wild(0, 1, 99, 1, 64, dtype=dtype, exponents=exponents)
+
+    def run(device):
+        cache = turboquant.Cache(1, 1, 64, 99, dtype=BF16, device=device)
+        return [*attend_on(device, k, cache, k, k), *stored(cache)]
 
     both(run)
 

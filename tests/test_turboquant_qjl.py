@@ -4,15 +4,14 @@ import struct
 
 import numpy as np
 import pytest
-from helpers import gaussian, host, on, relative_error
-from turboquant_helpers import assert_all_same, attend_on, filled, stored, tokens
+from helpers import assert_all_same, gaussian, host, on, relative_error
+from turboquant_helpers import attend_on, filled, stored, tokens
 
 from metrale import turboquant
 from metrale.reference.floats import BF16, F16, F32
 
 GOLDEN = bytes.fromhex(
-    "54514b31 01000000 40000000 01000000"
-    "b25d7a19e1cb62b68eada7e952426e6b 69510dfb9f4a5d2c 9f47 dd34"
+    "54514b31 01000000 40000000 01000000b25d7a19e1cb62b68eada7e952426e6b 69510dfb9f4a5d2c 9f47 dd34"
 )
 
 

@@ -2,7 +2,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from helpers import A100, as_float64, assert_same_bytes, gaussian, host, on, planned_for
+from helpers import A100, as_float64, gaussian, host, on, planned_for
 
 from metrale import turboquant
 from metrale.reference import H100, Gpu
@@ -56,11 +56,6 @@ def float64_attention(q, k, v, seen=None, scale=None):
     lse = np.logaddexp.reduce(scores, axis=-1, initial=-np.inf)
     weights = np.exp(scores - np.nan_to_num(lse)[..., None])
     return np.einsum("bqht,bthd->bqhd", weights, v, optimize=True), lse
-
-
-def assert_all_same(actual, expected):
-    for pair in zip(actual, expected, strict=True):
-        assert_same_bytes(*pair)
 
 
 def exercise(gpu, bits, lengths, heads, group, count, head_dim, device):

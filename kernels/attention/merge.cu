@@ -15,7 +15,7 @@ extern "C" __global__ void merge(const ELEMENT* outputs, const float* lses, i64 
     for (int i = 0; i < Quad::COLUMNS; ++i)
       quad.sums.at[i] = to_float(outputs[row * results.columns + min(share.column + i, results.columns - 1)]);
     // Other libraries leave NaN in an empty result.
-    return lses[row] == -__uint_as_float(INFINITY_BITS) ? Quad{} : quad;
+    return lses[row] == MASKED ? Quad{} : quad;
   });
   results.write(share.query, share.column, whole);
 }

@@ -33,10 +33,7 @@ template <int SETS, int SUM_TILES, bool FOLDED> struct Softmax {
 #pragma unroll
     for (auto& tile : scores)
 #pragma unroll
-      for (int i = 0; i < 4 * SETS; ++i) {
-        Tally& tally = tallies[i / 4][i % 2];
-        tally.total += tile[i / 4][i % 4] = weight_of(tile[i / 4][i % 4], tally.top);
-      }
+      for (int i = 0; i < 4 * SETS; ++i) tile[i / 4][i % 4] = tallies[i / 4][i % 2].count(tile[i / 4][i % 4]);
   }
 
   // Completes the totals. One becomes NaN if any of its query's sums is not finite.
@@ -58,9 +55,7 @@ template <int SETS, int SUM_TILES, bool FOLDED> struct Softmax {
 #pragma unroll
     for (int query = 0; query < 2 * SETS; ++query) {
       const int set = query / 2, odd = query % 2;
-      Tally& tally = tallies[set][odd];
-      const float top = max_across<FIRST_SHARER, 16>(tops[set][odd]), shrink = weight_of(tally.top, top);
-      tally = {top, tally.total * shrink};
+      const float shrink = tallies[set][odd].raise(max_across<FIRST_SHARER, 16>(tops[set][odd]));
 #pragma unroll
       for (auto& tile : sums) tile[set][odd] *= shrink, tile[set][2 + odd] *= shrink;
     }

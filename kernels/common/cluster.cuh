@@ -1,4 +1,4 @@
-// Blocks of one cluster writing into each other's shared memory (sm_90).
+// Blocks of one cluster reaching into each other's shared memory (sm_90).
 #pragma once
 #include "common/pipeline.cuh"
 
@@ -6,6 +6,9 @@
 // The two halves of a barrier across all threads of the cluster. It orders no other memory.
 DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Like __syncthreads, for the whole cluster.
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 DEVICE int rank_in_cluster() {
   int rank;
@@ -17,6 +20,19 @@ DEVICE u32 address_in_block(const void* local, int rank) {
   u32 remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(local)), "r"(rank));
   return remote;
+}
+
+// Block `rank`'s copy of two or four floats.
+template <class Floats> DEVICE Floats read_in_block(const Floats& local, int rank) {
+  Floats copy;
+  float* const at = reinterpret_cast<float*>(&copy);
+  const u32 remote = address_in_block(&local, rank);
+  if constexpr (sizeof(Floats) == 8)
+    asm volatile("ld.shared::cluster.v2.f32 {%0, %1}, [%2];" : "=f"(at[0]), "=f"(at[1]) : "r"(remote));
+  else
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(at[0]), "=f"(at[1]), "=f"(at[2]), "=f"(at[3]) : "r"(remote));
+  return copy;
 }
 
 // `barrier` comes from address_in_block.

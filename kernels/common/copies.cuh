@@ -52,10 +52,19 @@ DEVICE void prefetch_range(const void* start, u32 bytes) {
 
 DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Writes zeros, and reads nothing, where `inside` is false.
+// Writes zeros, and reads nothing, where `inside` is false. WHOLE_LINE draws the neighbouring bytes into L2 too.
+template <bool WHOLE_LINE = true>
 DEVICE void copy_16_bytes(u32 destination, const u8* source, int offset, bool inside) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               ::"r"(destination), "l"(source + (inside ? offset : 0)), "r"(inside ? 16 : 0) : "memory");
+#define COPY(hint)                                                  \
+  asm volatile("cp.async.cg.shared.global" hint " [%0], [%1], 16, %2;" \
+               ::"r"(destination), "l"(source + (inside ? offset : 0)), "r"(inside ? 16 : 0) : "memory")
+  if constexpr (WHOLE_LINE) COPY(".L2::128B");
+  else COPY("");
+#undef COPY
+}
+
+DEVICE void copy_4_bytes(u32 destination, const u8* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source) : "memory");
 }
 
 // Arrives once this thread's earlier copies have landed.
@@ -64,3 +73,9 @@ DEVICE void arrive_after_copies(Barrier& barrier) {
 }
 
 DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A thread's copies in groups. The wait returns once all but the LEFT latest groups have landed.
+DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int LEFT> DEVICE void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(LEFT) : "memory");
+}

@@ -26,7 +26,7 @@ DEVICE float exp2_of(float x) {
   return power * __int_as_float(half + 127 << 23) * __int_as_float(whole - half + 127 << 23);
 }
 
-// The same in fewer instructions, for x <= 0. Below -126.5 it gives zero.
+// The same in fewer instructions, for x below 127. Below -126.5 it gives zero.
 DEVICE float exp2_of_negative(float x) {
   constexpr float ROUNDER = 0x1.8p23f + 127;  // leaves the biased exponent in the lowest bits
   const float clamped = max_or_nan(x, -127.f), shifted = clamped + ROUNDER;

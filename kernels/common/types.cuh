@@ -105,6 +105,13 @@ DEVICE u32 repeat_half(u32 pair, bool high) {
   return result;
 }
 
+// Unlike a shift, this folds into the instruction that uses it.
+DEVICE u16 half_of(u32 word, bool high) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  return halves[high];
+}
+
 // COUNT consecutive values, moved with 16-byte accesses.
 template <class Value, int COUNT> struct alignas(16) Vector { Value at[COUNT]; };
 

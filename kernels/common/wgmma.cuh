@@ -12,6 +12,10 @@ DEVICE u64 describe_rows(u32 address) {
   return SWIZZLE_128_BYTES | EIGHT_ROWS_APART | (address & 0x3FFFF) / 16;
 }
 
+// The same bytes as a b that is read BY_COLUMNS: a row is one k, and each further 64 columns are in a chunk that starts
+// `chunk_bytes` later. Add 128 for each step along k.
+DEVICE u64 describe_columns(u32 address, u32 chunk_bytes) { return describe_rows(address) | chunk_bytes / 16 << 16; }
+
 // wgmma sees what a thread has put in shared memory only after this.
 DEVICE void show_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -56,17 +60,20 @@ DEVICE void store_transposed(u32 row_address, u32 first, u32 second) {
 #define BIND_112 BIND_96, BIND_SIXTEEN(24)
 #define BIND_128 BIND_112, BIND_SIXTEEN(28)
 
-#define WGMMA_OF(type, columns, count, inputs)                                                  \
+#define WGMMA_OF(type, columns, count, inputs, transposed)                                      \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type            \
-               " {" SUMS_##count "}, " inputs ", 1, 1, 1, 0;"                                   \
+               " {" SUMS_##count "}, " inputs ", 1, 1, 1, " #transposed ";"                      \
                : BIND_##count : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define WGMMA(columns, count, inputs)                                                           \
   if constexpr (TILES * 8 == columns) {                                                         \
-    if constexpr (is_same<Half, BF16>) WGMMA_OF("bf16", columns, count, inputs);                \
-    else WGMMA_OF("f16", columns, count, inputs);                                               \
+    if constexpr (BY_COLUMNS) WGMMA_OF("bf16", columns, count, inputs, 1);                      \
+    else if constexpr (is_same<Half, BF16>) WGMMA_OF("bf16", columns, count, inputs, 0);        \
+    else WGMMA_OF("f16", columns, count, inputs, 0);                                            \
   }
 
-template <class Half, int TILES> DEVICE void wgmma(float (&sums)[TILES][4], const u32 (&a)[4], u64 b) {
+template <class Half, bool BY_COLUMNS = false, int TILES>
+DEVICE void wgmma(float (&sums)[TILES][4], const u32 (&a)[4], u64 b) {
+  static_assert(!BY_COLUMNS || is_same<Half, BF16>, "only BF16 is read by columns below");
   static_assert(TILES % 4 == 0 && TILES <= 32, "no instruction of this width below");
   WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
   WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
@@ -76,4 +83,11 @@ template <class Half, int TILES> DEVICE void wgmma(float (&sums)[TILES][4], cons
   WGMMA(192, 96, "{%96, %97, %98, %99}, %100")
   WGMMA(224, 112, "{%112, %113, %114, %115}, %116")
   WGMMA(256, 128, "{%128, %129, %130, %131}, %132")
+}
+
+// BF16 and 32 columns, with a from shared memory too. Unless `adds`, the sums start from zero.
+DEVICE void wgmma_from_shared(float (&sums)[4][4], u64 a, u64 b, bool adds) {
+  asm volatile("{.reg .pred adds; setp.ne.u32 adds, %18, 0;"
+               " wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" SUMS_16 "}, %16, %17, adds, 1, 1, 0, 0;}"
+               : BIND_16 : "l"(a), "l"(b), "r"(u32(adds)));
 }

@@ -34,12 +34,16 @@ DEVICE u32 widen_codes(u16 codes) {
 // Two codes times their scale in float32, rounded to a BF16 pair.
 DEVICE u32 decode_codes(u16 codes, float scale) {
   const u32 pair = widen_codes(codes);
-  return round_to_pair<BF16>(to_float(F16{u16(pair)}) * scale, to_float(F16{u16(pair >> 16)}) * scale);
+  const float low = to_float(F16{u16(pair)}), high = to_float(F16{u16(pair >> 16)});
+  if (!UE8M0) return round_to_pair<BF16>(low * scale, high * scale);
+  // BF16 holds a code and a power of two exactly, which saves an instruction.
+  auto upper_halves = [](float a, float b) { return __byte_perm(__float_as_uint(a), __float_as_uint(b), 0x7632); };
+  return multiply_pairs<BF16>(upper_halves(low, high), upper_halves(scale, scale));
 }
 
 DEVICE HalfPiece decode_piece(const CodePiece& codes, float scale) {
   HalfPiece values;
 #pragma unroll
-  for (int i = 0; i < PIECE / 2; i++) values.words[i] = decode_codes(u16(codes.words[i / 2] >> i % 2 * 16), scale);
+  for (int i = 0; i < PIECE / 2; i++) values.words[i] = decode_codes(half_of(codes.words[i / 2], i % 2), scale);
   return values;
 }

@@ -1,7 +1,7 @@
 // Decodes rows of a pool into a dense BF16 array, with zeros for the rows that are not valid.
 // A block takes a tile of rows. In every warp, lane i works out where the tile's row i comes from
 // and goes to; then each of the WARPS warps moves its own ROWS of them.
-#include "common/pipeline.cuh"
+#include "common/copies.cuh"
 #include "fp8kv/pool.cuh"
 
 constexpr int THREADS = WARPS * WARP, TILE = WARPS * ROWS;
@@ -12,14 +12,11 @@ static_assert(TILE <= WARP, "each row of a tile needs a lane");
 
 constexpr int NO_ROW = -1;
 
+DEVICE int lane_of_own_row(int i) { return threadIdx.x / WARP * ROWS + i; }
+
 // What the lane for this warp's i-th row holds.
 template <class Value> DEVICE Value of_own_row(Value value, int i) {
-  return __shfl_sync(ALL_LANES, value, threadIdx.x / WARP * ROWS + i);
-}
-
-template <class Part> DEVICE Part part_of_own_row(const Part& part, int i) {
-  void* start = __cvta_global_to_generic(of_own_row(u64(__cvta_generic_to_global(part.start)), i));
-  return {static_cast<u8*>(start), ALIGNED ? 0 : of_own_row(part.stride, i)};
+  return __shfl_sync(ALL_LANES, value, lane_of_own_row(i));
 }
 
 // What a warp has in flight: up to 512 codes of each of its rows, and 256 of all their RoPE values.
@@ -42,8 +39,8 @@ struct Pass {
   DEVICE void load(const Row& source) {
 #pragma unroll
     for (int i = 0; i < ROWS; i++) {
-      const auto own_codes = part_of_own_row(source.codes, i);
-      const auto own_scales = part_of_own_row(source.scales, i);
+      const auto own_codes = in_lane(source.codes, lane_of_own_row(i));
+      const auto own_scales = in_lane(source.scales, lane_of_own_row(i));
 #pragma unroll
       for (int round = 0; round < ROUNDS; round++) {
         const int piece = min(code_piece(round), CODE_PIECES - 1);
@@ -51,7 +48,7 @@ struct Pass {
         scales[i][round] = own_scales.load(piece);
       }
     }
-    if (ROPE_PIECES) rope = part_of_own_row(source.rope, min(rope_row(), ROWS - 1)).load(rope_piece());
+    if (ROPE_PIECES) rope = in_lane(source.rope, lane_of_own_row(min(rope_row(), ROWS - 1))).load(rope_piece());
   }
 
   DEVICE void store(BF16* out, int target) const {
@@ -144,7 +141,7 @@ DEVICE void prefetch_rows(const Pool& pool, const INDEX_0* ids, u32 column, u32 
   constexpr int SECTOR = 32, SHARING = WARP / ROWS;  // bytes, and lanes to a row
   const auto prefetch = [](const u8* start, int bytes) {
     for (int offset = lane_id() % SHARING * SECTOR; offset < bytes; offset += SHARING * SECTOR)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(start + offset)));
+      prefetch_line(start + offset);
   };
   const int i = lane_id() / SHARING;
   const Row row = pool.row_or_zeros(pool.place(of_own_row(__ldcg(ids + column), i), of_own_row(entry, i)));

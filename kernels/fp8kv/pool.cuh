@@ -75,6 +75,12 @@ struct Scales {
   }
 };
 
+// The span or the scales that another lane has.
+template <class Part> DEVICE Part in_lane(const Part& own, int lane) {
+  void* start = __cvta_global_to_generic(__shfl_sync(ALL_LANES, u64(__cvta_generic_to_global(own.start)), lane));
+  return {static_cast<u8*>(start), ALIGNED ? 0 : __shfl_sync(ALL_LANES, own.stride, lane)};
+}
+
 struct Row {
   Span<CodePiece, CODE_DIMS> codes;
   Span<HalfPiece, ROPE_DIMS> rope;

@@ -30,15 +30,22 @@ NAMES = [
     *(f"turboquant.append.{kind}/len{n}" for kind in ("4bit", "qjl") for n in (16, 32768)),
     *(f"turboquant.chunk.{kind}/len{n}" for kind in ("4bit", "bf16") for n in (1, 4096)),
     *(
-        f"fp8kv.{kind}/b{b}/rows{n}"
+        f"fp8kv.gather{kind}/b{b}/rows{n}"
         for kind in fp8kv.ROW_BYTES
         for n in (128, 8192)
         for b in (1, 64)
+    ),
+    *(
+        f"fp8kv.attend{kind}/h{heads}/top{top_k}/b{b}"
+        for kind in fp8kv.ROW_BYTES
+        for heads, top_k in [(16, 512), (64, 512), (128, 1024)]
+        for b in (1, 8, 32, 128)
     ),
     "eager.w4a16/m1/n4096/k4096",
     "eager.w4a16/m64/n4096/k4096",
     *(f"eager.moe/qwen3-30b-a3b/t{t}" for t in (1, 64)),
     "eager.turboquant.4bit/len4096",
+    "eager.fp8kv/h64/top512",
     "compile.w4a16/m1/n4096/k4096",
     "compile.w4a16/m4096/n4096/k4096",
     "twin.w4a16/m1/n4096/k4096",
@@ -46,6 +53,7 @@ NAMES = [
     "twin.modelopt/n4096/k4096",
     "twin.search/n4096/k4096",
     "twin.turboquant.4bit/len4096",
+    "twin.fp8kv/h64/top512",
 ]
 
 _PRODUCT = r"\.(w4a16|w4a4|bf16)/m([1-9]\d*)/n([1-9]\d*)/k([1-9]\d*)"
@@ -65,7 +73,10 @@ _RUNNERS: dict[str, Callable[..., Result]] = {
     rf"turboquant\.chunk{_CACHE}/len{_SIZE}": attention.chunk,
     rf"eager\.turboquant{_CACHE}/len{_SIZE}": attention.eager_step,
     rf"twin\.turboquant{_CACHE}/len{_SIZE}": attention.twin_attend,
-    rf"fp8kv\.(gather|gather580)/b{_SIZE}/rows{_SIZE}": fp8kv.gather,
+    rf"fp8kv\.gather(|580)/b{_SIZE}/rows{_SIZE}": fp8kv.gather,
+    rf"fp8kv\.attend(|580)/h{_SIZE}/top{_SIZE}/b{_SIZE}": fp8kv.attend,
+    rf"eager\.fp8kv/h{_SIZE}/top{_SIZE}": fp8kv.eager_attend,
+    rf"twin\.fp8kv/h{_SIZE}/top{_SIZE}": fp8kv.twin_attend,
     "eager" + _PRODUCT: host.eager_linear,
     "compile" + _PRODUCT: host.first_linear,
     "twin" + _PRODUCT: host.twin_linear,

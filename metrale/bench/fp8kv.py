@@ -1,17 +1,21 @@
 """The cases that time the FP8 cache."""
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 
 import numpy as np
 
-from .. import fp8kv, runtime
+from .. import fp8kv, reference, runtime
 from ..arrays import Array
 from ..reference.gpu import ceil_div
-from .kernels import Result, copy_result, gaussian, require_same
+from .host import eager, host_gaussian, twin
+from .kernels import Result, copy_result, gaussian, product_result, require_same
 from .timing import graph_microseconds, input_sets
 
-ROW_BYTES = {"gather": 584, "gather580": 580}
+ROW_BYTES = {"": 584, "580": 580}
+"""By the ending of a case's operation."""
 _PAGES, _PAGE_SIZE = 32768, 64
+_SLOTS, _WINDOW = 4096, 128
 _SLAB_ROWS = 1 << 17
 
 
@@ -39,17 +43,72 @@ def gather(kind: str, batch: int, rows: int) -> Result:
     return copy_result(graph_microseconds(calls), moved)
 
 
-@lru_cache(maxsize=1)
-def filled_pool(row_bytes: int, pages: int) -> tuple[Array, Array, Array]:
+def eager_attend(heads: int, top_k: int) -> Result:
+    return eager(_one_query(heads, top_k, "cuda"))
+
+
+def twin_attend(heads: int, top_k: int) -> Result:
+    return twin(_one_query(heads, top_k, "cpu"))
+
+
+def _one_query(heads: int, top_k: int, device: str) -> Callable[[], object]:
+    place = np.asarray if device == "cpu" else runtime.cupy().asarray
+    ring, pool = (
+        fp8kv.split_pages(fp8kv.new_pages(1, size, device=device)) for size in (_WINDOW, top_k)
+    )
+    held, slot, indices = place(np.full((1, _WINDOW), -1)), place(0), place(np.arange(top_k))
+    rows = place(host_gaussian(0, _WINDOW + top_k, 512))
+    fp8kv.append_window(*ring, held, rows[:_WINDOW], slot, place(np.arange(_WINDOW)))
+    fp8kv.write_entries(*pool, rows[_WINDOW:], None, indices)
+    chosen = fp8kv.Window(*ring, held, slot), fp8kv.TopK(*pool, None, indices)
+    return partial(fp8kv.attend, place(host_gaussian(1, heads, 512)), *chosen)
+
+
+@lru_cache(maxsize=2)
+def filled_pool(row_bytes: int, pages: int, size: int = _PAGE_SIZE) -> tuple[Array, Array, Array]:
     if row_bytes == 584:
-        pool = fp8kv.split_pages(fp8kv.new_pages(pages, _PAGE_SIZE, device="cuda"))
+        pool = fp8kv.split_pages(fp8kv.new_pages(pages, size, device="cuda"))
     else:
-        pool = fp8kv.new_pool(pages, _PAGE_SIZE, device="cuda")
-    for first in range(0, pages * _PAGE_SIZE, _SLAB_ROWS):
-        positions = runtime.cupy().arange(first, min(first + _SLAB_ROWS, pages * _PAGE_SIZE))
+        pool = fp8kv.new_pool(pages, size, device="cuda")
+    for first in range(0, pages * size, _SLAB_ROWS):
+        positions = runtime.cupy().arange(first, min(first + _SLAB_ROWS, pages * size))
         fp8kv.write_entries(*pool, gaussian(first, len(positions), 512), None, positions)
     return pool
 
 
 def _on_host(part: Array, blocks: Array) -> np.ndarray:
     return part.view(f"u{part.itemsize}")[blocks].get().view(part.dtype)
+
+
+def attend(kind: str, heads: int, top_k: int, batch: int) -> Result:
+    """A window of 128 and random entries of a pool of 1.2 GB, with sinks."""
+    cp, row_bytes = runtime.cupy(), ROW_BYTES[kind]
+    pool, ring = filled_pool(row_bytes, _PAGES), filled_pool(row_bytes, _SLOTS, _WINDOW)
+    held = cp.tile(cp.arange(_WINDOW, dtype=np.int32), (_SLOTS, 1))
+    q, sinks = gaussian(0, batch, heads, 512), gaussian(1, heads).astype(np.float32)
+    out, rows = cp.empty_like(q), batch * (_WINDOW + top_k)
+    calls = []
+    for seed in range(input_sets(rows * row_bytes)):
+        random = np.random.default_rng(seed)
+        slots = cp.asarray(random.integers(0, _SLOTS, batch, np.int32))
+        indices = cp.asarray(random.integers(0, _PAGES * _PAGE_SIZE, (batch, top_k), np.int32))
+        chosen = fp8kv.Window(*ring, held, slots), fp8kv.TopK(*pool, None, indices)
+        calls.append(partial(fp8kv.attend, q, *chosen, sinks=sinks, out=out))
+    calls[-1]()
+
+    # The twin is given the last query's rows, and the plan of the whole.
+    last = divmod(indices[-1], _PAGE_SIZE)
+    window = (*(_on_host(part, slots[-1:]) for part in ring), held[:1].get(), np.array(0))
+    entries = (*(_on_host(part, last)[None] for part in pool), None, np.arange(top_k))
+    expected, _ = reference.fp8kv.attend(
+        q[-1].get(),
+        fp8kv.Window(*window),
+        fp8kv.TopK(*entries),
+        sinks=sinks.get(),
+        cut=reference.fp8kv.plan(
+            batch, heads, (_WINDOW, top_k), (448, 64), gpu=runtime.current_gpu()
+        ),
+    )
+    require_same(out[-1].get(), expected)
+    moved = rows * row_bytes + 2 * q.nbytes
+    return product_result(graph_microseconds(calls), moved, 2 * rows * heads * 512)

@@ -7,6 +7,7 @@ import threading
 from functools import cache
 from typing import Any, NamedTuple
 
+from ..reference.gpu import PORTABLE_CLUSTER
 from . import compiler, setup
 from .devices import bind_context, cupy, real_gpu
 from .setup import checked
@@ -60,6 +61,9 @@ class Launch(threading.local):
 
     With `dependent`, the kernel may start before earlier ones end, and must call
     `wait_for_earlier_kernels`. Each thread gets its own copy of the buffers.
+
+    `shared_percent` of an SM's possible shared memory is set aside, and the rest is L1 cache. Only
+    kernels that agree on it can share an SM, and it holds for all launches of the kernel.
     """
 
     def __init__(
@@ -71,6 +75,7 @@ class Launch(threading.local):
         shared_bytes: int = 0,
         cluster: int = 1,
         dependent: bool = False,
+        shared_percent: int = 100,
     ) -> None:
         driver, cuda = setup.driver(), cupy().cuda
         attributes = []
@@ -81,9 +86,13 @@ class Launch(threading.local):
             attributes.append(_attribute("CLUSTER_DIMENSION"))
             size = attributes[-1].value.clusterDim
             size.x, size.y, size.z = cluster, 1, 1
+        if cluster > PORTABLE_CLUSTER:
+            names = driver.CUfunction_attribute
+            allowed = names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            checked(driver.cuFuncSetAttribute(kernel.handle, allowed, 1))
         if shared_bytes:
             with cuda.Device(kernel.device):
-                kernel.function.preferred_shared_memory_carveout = 100
+                kernel.function.preferred_shared_memory_carveout = shared_percent
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY = (blocks, 1) if isinstance(blocks, int) else blocks
         config.gridDimZ = 1

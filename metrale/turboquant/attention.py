@@ -1,5 +1,6 @@
 """Attention over a cache."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from .. import arrays, reference, runtime
 from ..arrays import Array
-from ..attention import Wanted, room_for_parts, wanted
+from ..attention import Wanted, checked_scale, room_for_parts, wanted
 from ..reference.attention import factor_of
 from . import checks, kernels
 from .cache import Cache, Chunk
@@ -57,18 +58,24 @@ def attend(
         raise ValueError(
             f"{_NAME}: q has {heads} heads; it needs a multiple of the {layout.kv_heads} KV heads"
         )
-    scale = layout.head_dim**-0.5 if scale is None else arrays.real(f"{_NAME}: scale", scale)
+    scale = checked_scale(_NAME, scale, layout.head_dim)
     result = wanted(_NAME, q.shape, q.dtype, dtype, out, device)
 
-    if device is None:
-        new = {} if chunk is None else {"k": chunk.k, "v": chunk.v, "counts": chunk.counts}
-        output, lse = reference.turboquant.attend(
-            q, cache._twin(held), **new, scale=scale, dtype=result.dtype, gpu=runtime.current_gpu()
-        )
-    else:
+    if device is not None:
         output, lse = _on_gpu(q, cache, chunk, held, scale, result, return_lse)
-    if chunk is not None:
-        cache._note(chunk, held)
+    else:
+        run = partial(
+            reference.turboquant.attend,
+            q,
+            scale=scale,
+            dtype=result.dtype,
+            gpu=runtime.current_gpu(),
+        )
+        if chunk is None:
+            output, lse = run(cache._twin(held))
+        else:
+            with cache._changing_on_host(chunk, held) as twin:
+                output, lse = run(twin, k=chunk.k, v=chunk.v, counts=chunk.counts)
     output = arrays.deliver(output, result.out)
     return (output, lse) if return_lse else output
 

@@ -1,6 +1,8 @@
 """The KV cache of one layer."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,7 +15,9 @@ from ..reference.turboquant.layout import (
     FAULT,
     LENGTH,
     QJL,
+    READERS,
     SIDES,
+    Layout,
     Storage,
 )
 from . import checks, files, kernels, snapshots
@@ -58,10 +62,13 @@ class Cache:
         dtype = None if dtype is None else arrays.checked_dtype(f"{name}: dtype", dtype, HALVES)
         self._dtype = None if bits == QJL else dtype
         self._device = arrays.parse_device(f"{name}: device", device)
-        self._storage: Storage = {
-            name: arrays.zeros(shape, np.dtype(kind), self._device)
-            for name, (shape, kind) in self._layout.arrays().items()
-        }
+        try:
+            self._storage: Storage = {
+                part: arrays.zeros(shape, np.dtype(kind), self._device)
+                for part, (shape, kind) in self._layout.arrays().items()
+            }
+        except MemoryError as error:
+            raise MemoryError(f"{name}: a capacity of {capacity} is too large: {error}") from error
         # The host follows the lengths, until a graph can change them behind its back.
         self._lengths, self._is_captured = np.zeros(batch, np.int64), False
         if self._device is not None:
@@ -81,8 +88,10 @@ class Cache:
         fields = ", ".join(f"{name}={value!r}" for name, value in self._layout._asdict().items())
         return f"turboquant.Cache({fields}, dtype={self._dtype}, device={self.device!r})"
 
-    def __deepcopy__(self, _memo: dict) -> Self:
-        return self.to(self.device)
+    def __reduce__(self) -> tuple:
+        """A pickle or a copy has the used bytes, and no address of this cache's memory."""
+        held = [{n: arrays.moved(view, None) for n, view in used.items()} for used in self._used()]
+        return _restored, (self._layout, self._dtype, self.lengths.tolist(), held, self.device)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -107,15 +116,16 @@ class Cache:
         chunk = self._checked_chunk("turboquant.Cache.append", k, v, counts)
         dtype = self._dtype_for(chunk.k)
         if self._device is None:
-            self._twin(dtype).append(chunk.k, chunk.v, counts=chunk.counts)
+            with self._changing_on_host(chunk, dtype) as twin:
+                twin.append(chunk.k, chunk.v, counts=chunk.counts)
         elif chunk.k.size:
             self._launch_append(chunk, dtype, turns_ring=True)
-        self._note(chunk, dtype)
 
     def reset(self, request: int | None = None) -> None:
         """Empties one request, or all."""
         chosen = slice(None) if request is None else self._request("reset", request)
-        arrays.clear(self._storage["requests"][chosen])
+        with runtime.on_device(self._device):
+            self._storage["requests"][chosen, :READERS] = 0  # a fault is still to be reported
         if self._is_capturing():
             self._is_captured = True
         else:
@@ -157,7 +167,8 @@ class Cache:
     def snapshots(self, request: int = 0) -> tuple[bytes, bytes]:
         """A QJL request's keys as TQK1 and its values as TQV1. They do not hold the seed."""
         snapshots.require_writable("turboquant.Cache.snapshots", self._layout)
-        return snapshots.write(self._layout, self._used()[self._request("snapshots", request)])
+        length = int(self._known_lengths()[self._request("snapshots", request)])
+        return snapshots.write(self._layout, self._layout.used(self._storage, request, length))
 
     @classmethod
     def from_snapshots(
@@ -190,9 +201,8 @@ class Cache:
         for request, views in enumerate(cache._used()):
             for name, view in views.items():
                 if view.size:
-                    arrays.copy_into(
-                        view, arrays.moved(contents.view(request, name), cache._device)
-                    )
+                    source = arrays.moved(contents.view(request, name), cache._device)
+                    arrays.copy_into(view, source)
         return cache
 
     def _contents(self) -> files.Contents:
@@ -267,17 +277,39 @@ class Cache:
     def _twin(self, dtype: np.dtype) -> reference.turboquant.Cache:
         return reference.turboquant.Cache(self._layout, dtype, self._storage)
 
+    @contextmanager
+    def _changing_on_host(
+        self, chunk: Chunk, dtype: np.dtype
+    ) -> Iterator[reference.turboquant.Cache]:
+        """The twin takes seconds over a long chunk. If it is interrupted, nothing was appended."""
+        overwritten = ("requests", *SIDES) if self._layout.has_pages else ("requests",)
+        before = {name: self._storage[name].copy() for name in overwritten}
+        try:
+            yield self._twin(dtype)
+            self._note(chunk, dtype)
+        except BaseException:
+            for name, array in before.items():
+                self._storage[name][...] = array
+            raise
+
     def _site(self, dtype: np.dtype) -> kernels.Site:
         assert self._device is not None
         return kernels.Site(self._layout, dtype, self._device, runtime.gpu_of(self._device))
 
     def _launch_append(self, chunk: Chunk, dtype: np.dtype, *, turns_ring: bool) -> Chunk:
         """Returns the arrays that the kernel was given."""
-        dtype = chunk.k.dtype if self._layout.bits == QJL else dtype
-        k, v = (checks.as_rows(side, dtype, self._layout.width) for side in chunk[:2])
+        given = chunk.k.dtype if self._layout.bits == QJL else dtype
+        k, v = (checks.as_rows(side, given, self._layout.width) for side in chunk[:2])
         counts = None if chunk.counts is None else arrays.saturated_int32s(chunk.counts)
         pointers = k.data.ptr, v.data.ptr, 0 if counts is None else counts.data.ptr
-        kernels.append(self._site(dtype), k.shape[1])(
-            self._argument, *pointers, k.shape[1], self.batch * self.kv_heads, turns_ring
-        )
+        launch = kernels.append(self._site(given), k.shape[1])
+        launch(self._argument, *pointers, k.shape[1], self.batch * self.kv_heads, turns_ring)
+        self._note(chunk, dtype)
         return Chunk(k, v, counts, chunk.lengths)
+
+
+def _restored(
+    layout: Layout, dtype: np.dtype | None, lengths: list[int], held: list[Storage], device: str
+) -> Cache:
+    contents = files.Contents(layout, dtype, lengths, lambda request, name: held[request][name])
+    return Cache._filled(contents, device, None)

@@ -55,6 +55,10 @@ def tokens(name: str, value: object, held: np.dtype | None, device: Device) -> A
 
 
 def counts(name: str, value: object, batch: int, device: Device) -> Array:
+    if isinstance(value, numbers.Number):
+        raise TypeError(
+            f"{name} is {value}; it must be a list or an array, with one for each request"
+        )
     if isinstance(value, list | tuple):
         listed = [arrays.integer(f"{name}[{i}]", n, 0, MAX_CAPACITY) for i, n in enumerate(value)]
         value = arrays.moved(np.array(listed, INT32), device)

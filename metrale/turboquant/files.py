@@ -44,12 +44,17 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         for name in layout.used_arrays(length)
     }
     target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise OSError(f"turboquant.Cache.save: {path} is not a regular file")
     try:
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             draft = Path(folder) / "draft"
-            save_file(tensors, draft, {_KEY: json.dumps(description)})
+            draft.touch()
+            mode = (target if target.exists() else draft).stat().st_mode
+            save_file(tensors, draft, {_KEY: json.dumps(description)})  # which makes it private
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
+            draft.chmod(mode)
             draft.replace(target)
     except (OSError, SafetensorError) as error:
         raise OSError(f"turboquant.Cache.save: cannot write {path}: {error}") from error
@@ -61,6 +66,8 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Contents]:
     from safetensors import SafetensorError, safe_open
 
     name = f"turboquant.Cache.load: {path}"
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{name} is a folder")
     try:
         file = safe_open(path, "numpy")
     except SafetensorError as error:

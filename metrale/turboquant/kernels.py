@@ -32,6 +32,7 @@ _CACHE, _CHUNK, _DECODED = f"{_CACHE_FIELDS.size}s", "3Pi", "2P2i"
 _QUERIES, _PLAN = "P3if", "3i"
 _THREADS, _WARPS = 128, 4
 _QJL_BLOCK_TOKENS = 8
+_PLAIN_SHARED_PERCENT = 57  # loads that are in flight need room in the L1 cache
 # A block of `attend` leaves each of the SM's four schedulers registers for a warp of `finish`.
 _SCHEDULER_REGISTERS, _FINISH_REGISTERS = 512, 64
 
@@ -178,6 +179,7 @@ def attention(site: Site, tokens: int, group: int) -> Attention:
     layout, device = site.layout, site.device
     cut = plan(layout, tokens, group, gpu=site.gpu)
     jobs = _streams(site) * ceil_div(tokens * group, cut.rows) * cut.round_splits
+    percent = _PLAIN_SHARED_PERCENT if layout.bits == PLAIN else 100
     parameters = f"{_CACHE} {_CHUNK} {_QUERIES} {_PLAN} {PARTS}"
     attend = runtime.Launch(
         runtime.kernel(
@@ -187,13 +189,14 @@ def attention(site: Site, tokens: int, group: int) -> Attention:
         32 * (cut.warps + cut.has_spare_warp),
         shared_bytes=shared_bytes(layout, cut.rows, cut.warps, cut.team),
         dependent=True,
+        shared_percent=percent,
     )
     parameters = f"P i i {_QUERIES} {_PLAN} {PARTS} {RESULTS}"
     kernel = runtime.kernel(
         FINISH_SOURCE, "finish", parameters, device, **finish_defines(site, cut)
     )
     queries = _streams(site) * tokens * group
-    finish = join_launch(kernel, queries, layout.head_dim, cut.join_lanes, site.gpu)
+    finish = join_launch(kernel, queries, layout.head_dim, cut.join_lanes, site.gpu, percent)
 
     steps = steps_at(layout, layout.capacity)
     fields = cut.round_splits, cut.round_splits * cut.most_steps, cut.rounds_for(steps)

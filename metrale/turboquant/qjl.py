@@ -12,9 +12,9 @@ from . import checks, kernels
 
 
 def signs(head_dim: int, *, seed: int = 0, layer: int = 0) -> np.ndarray:
-    """[2, head_dim] of plus or minus one: for the rotation, and for QJL's second one."""
+    """[2, padded head_dim] of plus or minus one: for the rotation, and for QJL's second one."""
     layout = checks.layout("turboquant.signs", 1, 1, head_dim, 1, QJL, seed, layer)
-    return reference.turboquant.signs(layout.head_dim, seed=layout.seed, layer=layout.layer).copy()
+    return reference.turboquant.signs(layout.width, seed=layout.seed, layer=layout.layer).copy()
 
 
 def centroids(head_dim: int) -> np.ndarray:

@@ -11,10 +11,8 @@ from .files import Contents
 
 _HEADER = struct.Struct("<4s3I")
 _MAGIC = {"keys": b"TQK1", "values": b"TQV1"}
-_NORMS = {
-    "keys": 2,
-    "values": 1,
-}  # the halves of a word of norms that are stored, one after another
+# The halves of a word of norms that are stored, one after the other.
+_NORMS = {"keys": 2, "values": 1}
 
 
 def require_qjl(operation: str, layout: Layout) -> None:
@@ -74,7 +72,7 @@ def read(keys: bytes, values: bytes, seed: int, layer: int) -> Contents:
 def _opened(name: str, side: str, data: bytes) -> tuple[memoryview, list[int]]:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"{name} is a {arrays.type_name(data)}; it must be bytes")
-    whole = memoryview(data).cast("B")
+    whole = memoryview(bytes(data))
     if len(whole) < _HEADER.size or whole[:4] != _MAGIC[side]:
         raise ValueError(f"{name} does not start with a {_MAGIC[side].decode()} header")
     _, heads, head_dim, tokens = _HEADER.unpack_from(whole)

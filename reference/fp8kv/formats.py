@@ -9,7 +9,7 @@ SCALE_GROUP = 64
 TINY = 1e-12
 VLLM_MIN_SCALE = 1e-4 / 448
 
-_UE8M0_VALUES = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(F32)
+UE8M0_VALUES = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(F32)
 
 
 def scale_groups(code_dims: int) -> int:
@@ -56,4 +56,4 @@ def encode(
 def _factors(scales: np.ndarray, code_dims: int) -> np.ndarray:
     if scales.dtype == F32:
         return scales[..., None]
-    return _UE8M0_VALUES[scales].repeat(SCALE_GROUP, axis=-1)[..., :code_dims]
+    return UE8M0_VALUES[scales].repeat(SCALE_GROUP, axis=-1)[..., :code_dims]

@@ -18,7 +18,7 @@ def gather_window(
     places = find(codes.shape, slots[..., None], ring)
     valid = places >= 0
     valid[valid] = held_positions.flat[places[valid]] >= 0
-    return _read(codes, rope, scales, places, valid), valid
+    return read_rows(codes, rope, scales, places, valid), valid
 
 
 def gather_all(
@@ -37,7 +37,7 @@ def gather_all(
     valid = _is_valid(places, indices, entry_counts) & (indices // entries < block_lens[..., None])
     order = np.argsort(~valid, axis=-1, kind="stable")
     places, valid = (np.take_along_axis(part, order, axis=-1) for part in (places, valid))
-    return _read(codes, rope, scales, places, valid), np.asarray(valid.sum(axis=-1), np.int32)
+    return read_rows(codes, rope, scales, places, valid), np.asarray(valid.sum(axis=-1), np.int32)
 
 
 def gather_top_k(
@@ -51,14 +51,14 @@ def gather_top_k(
 ) -> tuple[np.ndarray, np.ndarray]:
     places = find(codes.shape, block_table, indices)
     valid = _is_valid(places, indices, entry_counts)
-    return _read(codes, rope, scales, places, valid), valid
+    return read_rows(codes, rope, scales, places, valid), valid
 
 
 def _is_valid(places: np.ndarray, indices: np.ndarray, counts: np.ndarray | None) -> np.ndarray:
     return (places >= 0) & (True if counts is None else indices < counts[..., None])
 
 
-def _read(
+def read_rows(
     codes: np.ndarray, rope: np.ndarray, scales: np.ndarray, places: np.ndarray, valid: np.ndarray
 ) -> np.ndarray:
     rows = np.zeros((*places.shape, codes.shape[-1] + rope.shape[-1]), BF16)

@@ -11,6 +11,7 @@ from ..attention import (
     Step,
     concatenated,
     factor_of,
+    in_turn,
     join,
     nothing,
     online_softmax,
@@ -156,9 +157,10 @@ def _split_parts(
         for split in range(busy)
     ]
     is_seen = np.arange(ends[-1]) < ends[:, None]
-    warps = _walk(
-        reader, q, factor, is_seen, walks, size, 16 if cut.rows == 4 and size == PAGE_TOKENS else 8
-    )
+    lanes = in_turn(size, 8)
+    if cut.rows == 4 and size == PAGE_TOKENS:  # idle columns take the second tile
+        lanes = lanes.reshape(16, 2)
+    warps = _walk(reader, q, factor, is_seen, walks, lanes)
     by_rank = Part(*(field.reshape(cut.team, busy, *field.shape[1:]) for field in warps))
     top = np.fmax.reduce(by_rank.top)
     shrink = exp2_of_negative(by_rank.top - top) if cut.team > 1 else np.ones_like(by_rank.top)
@@ -185,7 +187,9 @@ def _exact_parts(
         walks[RING_STEPS % cut.exact_splits].append(0)
     for index, step in enumerate(ring):
         walks[step % min(cut.exact_splits, RING_STEPS)].append(1 + index)
-    return _walk(ExactReader(history.at(heads, positions)), q, factor, is_seen, walks, GROUP)
+    return _walk(
+        ExactReader(history.at(heads, positions)), q, factor, is_seen, walks, in_turn(GROUP, 8)
+    )
 
 
 def _walk(
@@ -194,11 +198,10 @@ def _walk(
     factor: np.float32,
     is_seen: np.ndarray,
     walks: Sequence[Sequence[int]],
-    size: int,
-    lanes: int = 8,
+    lanes: np.ndarray,
 ) -> Part:
-    """A part [heads, rows] for each walk, which lists a warp's steps of `size` tokens."""
-    count = is_seen.shape[-1]
+    """A part [heads, rows] for each walk, which lists a warp's steps."""
+    count, size = is_seen.shape[-1], lanes.size
     values, scales = reader.values[:, :count], reader.scales[:, :count]
     is_harmful = ~(np.isfinite(values).all(axis=-1) & np.isfinite(scales))
     scores = np.where(is_harmful[:, None], np.nan, reader.scores(q, factor, count))
@@ -217,6 +220,7 @@ def _walk(
             )
 
     walked = online_softmax(steps(), (len(q), len(busy), *q.shape[1:]), reader.dtype, lanes)
+    walked.total[~np.isfinite(walked.sums).all(axis=-1)] = np.nan
     parts = nothing((len(walks), *q.shape))
     for field, value in zip(parts, walked, strict=True):
         field[busy] = value.swapaxes(0, 1)

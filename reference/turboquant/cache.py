@@ -1,9 +1,11 @@
 """The cache on the host."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..floats import BF16, F32, round_to
+from ..floats import BF16, F32, padded, round_to
 from . import pages, qjl
 from .layout import (
     BEFORE,
@@ -19,7 +21,7 @@ from .layout import (
 )
 from .rotation import signs
 
-_ELEMENTS_AT_ONCE = 1 << 18  # bounds the encoder's temporaries
+_ELEMENTS_AT_ONCE = 1 << 18  # bounds the temporaries
 
 
 class Cache:
@@ -48,7 +50,7 @@ class Cache:
         """[tokens, heads, head_dim] as [heads, tokens, width], in the cache's dtype by default."""
         dtype = self.dtype if dtype is None else dtype
         typed = tokens if tokens.dtype == dtype else round_to(tokens.astype(F32), dtype)
-        return qjl.padded(typed, self.layout.width).swapaxes(0, 1)
+        return padded(typed, self.layout.width).swapaxes(0, 1)
 
     def append(self, k: np.ndarray, v: np.ndarray, *, counts: np.ndarray | None = None) -> None:
         """k and v are [batch, tokens, kv_heads, head_dim]. A request takes its first `counts`."""
@@ -101,21 +103,31 @@ class Cache:
         layout = self.layout
         shape = layout.batch, int(self.lengths.max()), layout.kv_heads, layout.head_dim
         decoded = np.zeros(shape, F32), np.zeros(shape, F32)
-        for request, length in enumerate(self.lengths.tolist()):
-            for head in range(layout.kv_heads):
-                for whole, rows in zip(decoded, self._decode(request, head, length), strict=True):
-                    whole[request, :length, head] = round_to(rows[:, : layout.head_dim], F32)
+        for request in range(layout.batch):
+            for positions, sides in self._pieces(request):
+                for whole, rows in zip(decoded, sides, strict=True):
+                    tokens = rows[..., : layout.head_dim].astype(F32).swapaxes(0, 1)
+                    whole[request, positions] = round_to(tokens, F32)
         return decoded
 
-    def _decode(self, request: int, head: int, length: int) -> list[np.ndarray]:
-        layout = self.layout
-        stored = {name: view[head] for name, view in self.used(request).items()}
-        if layout.bits == QJL:
-            return [qjl.decode(stored, side, self.flips) for side in SIDES]
-        slots = layout.slots_of(np.arange(length))
-        sides = [stored[side][slots].view(self.dtype).astype(F32) for side in SIDES]
-        if layout.has_pages:
-            paged = pages.decode(stored, int(layout.bits), self.flips[0])
-            for rows, tokens in zip(sides, paged, strict=True):
-                rows[SINKS : SINKS + len(tokens) * PAGE_TOKENS] = tokens.reshape(-1, layout.width)
-        return sides
+    def _pieces(self, request: int) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+        """Positions, and their keys and values [kv_heads, positions, width]."""
+        layout, stored, length = self.layout, self.used(request), int(self.lengths[request])
+        count = pages_at(length) if layout.has_pages else 0
+        size = max(1, _ELEMENTS_AT_ONCE // (layout.kv_heads * layout.width * PAGE_TOKENS))
+        for first in range(0, count, size):
+            some = {name: view[:, first : first + size] for name, view in stored.items()}
+            sides = pages.decode(some, int(layout.bits), self.flips[0])
+            rows = [side.reshape(layout.kv_heads, -1, layout.width) for side in sides]
+            yield SINKS + first * PAGE_TOKENS + np.arange(rows[0].shape[1]), rows
+
+        rest = np.r_[: min(length, SINKS), SINKS + count * PAGE_TOKENS : length]
+        for first in range(0, len(rest), size * PAGE_TOKENS):
+            positions = rest[first : first + size * PAGE_TOKENS]
+            if layout.bits == QJL:
+                some = {
+                    name: view[:, positions[0] : positions[-1] + 1] for name, view in stored.items()
+                }
+                yield positions, [qjl.decode(some, side, self.flips) for side in SIDES]
+            else:
+                yield positions, self.exact(request, positions)

@@ -92,29 +92,24 @@ class Layout(NamedTuple):
                 for side in SIDES
                 for name, words in self._regions(side).items()
             }
-        return {
-            name: (
-                (
-                    shape[1],
-                    min(shape[2], length if name in SIDES else pages_at(length)),
-                    *shape[3:],
-                ),
-                kind,
-            )
-            for name, (shape, kind) in self.arrays().items()
-            if name != "requests"
-        }
+        found = {}
+        for name, (shape, kind) in self.arrays().items():
+            if name != "requests":
+                _, heads, room, *inner = shape
+                count = min(room, length) if name in SIDES else pages_at(length)
+                found[name] = (heads, count, *inner), kind
+        return found
 
     def used(self, storage: Storage, request: int, length: int) -> Storage:
         """Views of those arrays."""
-        rest = {name: array[request] for name, array in storage.items()}
-        views = {}
-        for name, ((heads, count, *inner), _) in self.used_arrays(length).items():
-            if self.bits == QJL:
-                side, size = name.partition(".")[0], heads * self.capacity * inner[0]
-                rest[name], rest[side] = (
-                    rest[side][:size].reshape(heads, self.capacity, *inner),
-                    rest[side][size:],
-                )
-            views[name] = rest[name][:, :count]
-        return views
+        whole = {name: array[request] for name, array in storage.items()}
+        for side in SIDES if self.bits == QJL else ():
+            start = 0
+            for name, words in self._regions(side).items():
+                end = start + self.kv_heads * self.capacity * words
+                region = whole[side][start:end].reshape(self.kv_heads, self.capacity, words)
+                whole[f"{side}.{name}"], start = region, end
+        return {
+            name: whole[name][:, : shape[1]]
+            for name, (shape, _) in self.used_arrays(length).items()
+        }

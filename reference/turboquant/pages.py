@@ -65,13 +65,10 @@ def encode(keys: np.ndarray, values: np.ndarray, bits: int, flips: np.ndarray) -
 
 
 def _means(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    own = np.zeros_like(
-        keys[..., :8, :]
-    )  # any mean will do, so a lane's tokens are averaged in 16 bits
-    for first in range(0, PAGE_TOKENS, 8):
-        own = odd_sum(keys[..., first : first + 8, :].astype(F32) / 4, own.astype(F32)).astype(
-            keys.dtype
-        )
+    # Any mean will do, so a lane's four tokens are averaged in 16 bits.
+    own = np.zeros_like(keys[..., :8, :])
+    for quarters in np.split(keys.astype(F32) / 4, 4, axis=-2):
+        own = odd_sum(quarters, own.astype(F32)).astype(keys.dtype)
     columns = np.concatenate([own, np.zeros_like(own)], axis=-2).swapaxes(-1, -2)
     means = tensor_core_dot(np.full((1, GROUP), 1 / 8, keys.dtype), columns)[..., 0, :]
     means[~np.isfinite(means)] = 0

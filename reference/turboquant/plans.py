@@ -17,7 +17,7 @@ _LEVEL_TABLE_BYTES = 256 * 128
 
 # A warp's steps in one round: enough to make a job's start and end cheap beside them.
 _WARP_STEPS, _PLAIN_WARP_STEPS = 48, 128
-_MOST_ROUNDS, _MOST_TILES_FOR_ROUNDS = 16, 4
+_MOST_ROUNDS, _ROUNDS_BYTES = 16, 32 << 20  # each round needs workspace
 _FULL_ENOUGH = 0.9
 
 
@@ -103,14 +103,16 @@ def plan(layout: Layout, tokens: int, group: int, *, gpu: Gpu = H100) -> Plan:
         warps = team = warps - 1
     exact_warps = gpu.sms * (1 if has_spare_warp else warps)
     exact_splits = next((n for n in (RING_STEPS + 1, RING_STEPS, 2) if n * jobs <= exact_warps), 1)
+    queries, round_splits = streams * tokens * group, max(gpu.sms * warps // team // jobs, 1)
+    affordable = max(_ROUNDS_BYTES // (4 * queries * layout.width * round_splits), 1)
     return Plan(
         rows,
         warps,
         team,
-        round_splits=max(gpu.sms * warps // team // jobs, 1),
-        rounds=min(layout.batch, _MOST_ROUNDS) if tiles <= _MOST_TILES_FOR_ROUNDS else 1,
+        round_splits,
+        rounds=min(layout.batch, _MOST_ROUNDS, affordable),
         most_steps=team * (_PLAIN_WARP_STEPS if layout.bits == PLAIN else _WARP_STEPS),
         exact_splits=exact_splits if layout.has_pages else 0,
         has_spare_warp=has_spare_warp,
-        join_lanes=join_lanes(streams * tokens * group * layout.width, gpu),
+        join_lanes=join_lanes(queries * layout.width, gpu),
     )

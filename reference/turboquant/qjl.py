@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..floats import F16, F32, fma, round_to
+from ..floats import F16, F32, fma, padded, round_to
 from .layout import QJL, Storage, width_of
 from .rotation import hadamard, signs
 
@@ -52,10 +52,6 @@ def centroids(head_dim: int) -> np.ndarray:
     """The four values that a coordinate of a rotated unit vector can take, ascending."""
     found = constants(width_of(head_dim, QJL))
     return np.array([-found.outer, -found.inner, found.inner, found.outer])
-
-
-def padded(x: np.ndarray, width: int) -> np.ndarray:
-    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
 
 
 def _sum(x: np.ndarray) -> np.ndarray:

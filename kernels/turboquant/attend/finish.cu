@@ -13,6 +13,7 @@ extern "C" __global__ void __maxnreg__(64) finish(const Request* requests, int h
   const int2 stored = __ldcg(reinterpret_cast<const int2*>(&requests[request].span));
   const Span span = {stored.x, stored.y};
   const bool exists = token % queries.tokens < queries.tokens_of(span);
-  join_stored<JOIN_LANES>(share, exists ? exact_splits + plan.busy_splits(steps_at(span.length)) : 0, parts, WIDTH,
-                          results);
+  const int count = exists ? exact_splits + plan.busy_splits(steps_at(span.length)) : 0;
+  const Quad whole = join_stored(share, count, parts, WIDTH);
+  if (lane_id() % JOIN_LANES == 0) results.write(share.query, share.column, whole);
 }

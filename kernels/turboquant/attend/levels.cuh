@@ -48,7 +48,8 @@ class Levels {
 struct ScaledValues {
   using Operand = BF16;
   static constexpr int TILES = PAGE_TOKENS / MMA_ROWS;
-  static constexpr int PREFETCHED = BITS == 2 ? 2 : 1;  // steps ahead; more bytes than that leave the L2 cache unread
+  // Steps ahead. If many more bytes are prefetched, some leave the L2 cache unread.
+  static constexpr int PREFETCHED = BITS * WIDTH <= 256 ? 2 : 1;
   static constexpr bool LOADS_AHEAD = true;
   float value_scales[TILES][2];
 

@@ -1,5 +1,5 @@
 // One warp attends to its steps, for any format. The tokens are the tensor core's A operand, and go from global memory
-// straight to registers: the next keys are loaded while values are added, and the next values while keys are scored.
+// straight to registers: values are loaded while keys are scored, and the next keys while values are added.
 //
 // A reader has steps of TILES tiles of 16 tokens, and these methods:
 //   position, is_seen, seen_by_all   whether a query that sees `length` tokens takes a token from this reader
@@ -31,7 +31,7 @@ DEVICE void mask(float (&scores)[Reader::TILES][SETS][4], Reader& reader, const 
     for (int i = 0; i < 2 * Reader::TILES; ++i) {
       float& score = scores[i / 2][query / 2][i % 2 * 2 + query % 2];
       if (was_harmful[i / 2][i % 2]) score = __uint_as_float(~0u);
-      if (!reader.is_seen(reader.position(step, 8 * i + lane / 4), length)) score = -__uint_as_float(INFINITY_BITS);
+      if (!reader.is_seen(reader.position(step, 8 * i + lane / 4), length)) score = MASKED;
     }
   }
 }
@@ -76,7 +76,7 @@ DEVICE void add_values(Running<Reader>& running, const Reader& reader, float (&s
 }
 
 template <class Reader> DEVICE void load_first(Reader& reader, Steps steps) {
-  if (steps.first < steps.end) reader.load_keys(steps.first), reader.load_values(steps.first);
+  if (steps.first < steps.end) reader.load_keys(steps.first);
 }
 
 // If the reader LOADS_AHEAD, load_first must have been called.
@@ -84,16 +84,15 @@ template <class Reader> DEVICE void walk(Running<Reader>& running, Reader& reade
   const Steps unmasked = reader.seen_by_all(job.tokens_seen_by(0), job.longest());
 #pragma unroll 1
   for (int step = steps.first; step < steps.end; step += steps.stride) {
-    if (!Reader::LOADS_AHEAD) reader.load_keys(step), reader.load_values(step);
-    const bool loads_next = Reader::LOADS_AHEAD && step + steps.stride < steps.end;
+    if (!Reader::LOADS_AHEAD) reader.load_keys(step);
+    reader.load_values(step);
     float scores[Reader::TILES][SETS][4] = {};
     reader.score(scores);
-    if (loads_next) reader.load_keys(step + steps.stride);
+    if (Reader::LOADS_AHEAD && step + steps.stride < steps.end) reader.load_keys(step + steps.stride);
     if (const int later = step + Reader::PREFETCHED * steps.stride; Reader::PREFETCHED && later < steps.end)
       reader.prefetch(later);
     if (step < unmasked.first || step >= unmasked.end) mask(scores, reader, job, step);
     add_values(running, reader, scores);
-    if (loads_next) reader.load_values(step + steps.stride);
   }
 }
 

@@ -1,0 +1,147 @@
+// Which rows a query attends to, and where they are.
+//
+// A query's rows are those of two selections, each padded to whole tiles of TILE_ROWS. A cluster of SPLITS blocks
+// serves HEADS of the query's heads, and its teams take the tiles in turn.
+#pragma once
+#include "fp8kv/attend/ints.cuh"
+#include "fp8kv/pool.cuh"
+
+constexpr int TILE_ROWS = 32;
+
+// A window has `slots` and `held`. The rows of a pool are all of its table's, or those that `indices` name.
+struct Selection {
+  Pool pool;
+  Ints table, indices, counts, block_lens, slots, held, positions;
+  u32 rows;
+};
+
+// What is known of a row on the way to its address: its index, and then a block's id or a window's position.
+struct Clues {
+  u32 row;
+  Pending index, detail;
+  int column = -1, entry = 0;
+};
+
+// A selection as one query sees it. The types are those of its arrays: int, i64 or Absent.
+template <u32 ENTRIES, class Block, class Index, class Count, class BlockLen, class Slot, class Held, class Position>
+class Finder {
+  const Selection& from;
+  const Block* const table;
+  const Index* const indices;
+  u32 limit, slot;  // indices from the limit on are not valid
+  int position;
+
+ public:
+  DEVICE Finder(const Selection& from, u32 query)
+      : from(from), table(from.table.row<Block>(query)), indices(from.indices.row<Index>(query)) {}
+
+  // After the wait for earlier kernels.
+  DEVICE void read_bounds(u32 query) {
+    const int columns = is_given<Block> ? from.table.columns : from.pool.blocks;
+    const int used = min(max(value_for<BlockLen>(from.block_lens, query, columns), 0), columns) * ENTRIES;
+    limit = min(max(value_for<Count>(from.counts, query, used), 0), used);
+    slot = value_for<Slot>(from.slots, query, 0);
+    position = value_for<Position>(from.positions, query, ~0u >> 1);
+  }
+
+  DEVICE u32 rows() const { return is_given<Index> || is_given<Slot> ? from.rows : limit; }
+
+  DEVICE void ask_for_index(Clues& clues) const {
+    if constexpr (is_given<Index>)
+      if (clues.row < from.rows) clues.index.ask(indices + clues.row);
+  }
+
+  DEVICE void ask_for_detail(Clues& clues) const {
+    const u32 index = is_given<Index> ? clues.index.value<Index>() : slot * ENTRIES + clues.row;
+    const bool exists = clues.row < from.rows && slot < from.pool.blocks && index < limit;
+    clues.column = exists ? int(index / ENTRIES) : -1, clues.entry = index % ENTRIES;
+    if constexpr (is_given<Block>)
+      if (exists) clues.detail.ask(table + clues.column);
+    if constexpr (is_given<Held>)
+      if (exists) clues.detail.ask(static_cast<const Held*>(from.held.items) + index);
+  }
+
+  DEVICE Place place(const Clues& clues) const {
+    const int held = clues.detail.value<Held>(), block = is_given<Block> ? clues.detail.value<Block>() : clues.column;
+    const bool is_seen = !is_given<Held> || held >= 0 && held <= position;
+    return from.pool.place(clues.column >= 0 && is_seen ? block : -1, clues.entry);
+  }
+};
+
+struct Call {
+  Selection selections[2];
+  const BF16* queries;  // [query][head][HEAD_DIMS]
+  int heads;
+  Divisor head_blocks;
+  float factor;  // from a product to a score in units of log 2
+};
+
+// The blocks that read the same rows are neighbours, so they run together and share them in the L2 cache.
+struct Job {
+  const Call& call;
+  static constexpr int STRIDE = SPLITS * TEAMS;
+  u32 query, split, first_head;
+  int heads, first_tiles, first_tile;  // a team's tiles are first_tile, first_tile + STRIDE, and so on
+
+  DEVICE Job(const Call& call, int team, u32 block = blockIdx.x)
+      : call(call), first_tiles(ceil_div(call.selections[0].rows, TILE_ROWS)) {
+    query = call.head_blocks.quotient(block / SPLITS);
+    first_head = call.head_blocks.remainder(block / SPLITS) * HEADS, heads = min(call.heads - first_head, HEADS);
+    split = block % SPLITS, first_tile = split * TEAMS + team;
+  }
+
+  DEVICE bool is_in_last(int tile) const { return !HAS_FIRST || first_tile + tile * STRIDE >= first_tiles; }
+  DEVICE const Selection& selection(int tile) const { return call.selections[is_in_last(tile)]; }
+  DEVICE int first_row(int tile) const {
+    return (first_tile + tile * STRIDE - is_in_last(tile) * first_tiles) * TILE_ROWS;
+  }
+
+  // Spare heads repeat the last.
+  DEVICE i64 output_row(int head) const { return i64(query) * call.heads + first_head + min(head, heads - 1); }
+};
+
+class Locator {
+  const Job& job;
+  FIRST_FINDER first;
+  LAST_FINDER last;
+
+ public:
+  DEVICE Locator(const Job& job)
+      : job(job), first(job.call.selections[0], job.query), last(job.call.selections[1], job.query) {}
+
+  // After the wait for earlier kernels. Returns the team's number of tiles.
+  DEVICE int read_bounds() {
+    if (HAS_FIRST) first.read_bounds(job.query);
+    last.read_bounds(job.query);
+    const u32 tiles = job.first_tiles + ceil_div(last.rows(), TILE_ROWS);
+    return (tiles + Job::STRIDE - 1 - job.first_tile) / Job::STRIDE;
+  }
+
+  // A row takes two loads, one after the other. Lanes may differ in their selection, and a branch would make their
+  // loads take turns. So both selections are asked, one of them for a row that it does not have.
+  DEVICE Place find(int tile, int number) const {
+    const bool is_in_last = job.is_in_last(tile);
+    const u32 row = job.first_row(tile) + number;
+    Clues of_first = {is_in_last ? ~0u : row}, of_last = {is_in_last ? row : ~0u};
+    if (HAS_FIRST) first.ask_for_index(of_first);
+    last.ask_for_index(of_last);
+    if (HAS_FIRST) first.ask_for_detail(of_first);
+    last.ask_for_detail(of_last);
+    return is_in_last ? last.place(of_last) : first.place(of_first);
+  }
+};
+
+// Sixteen neighbouring dimensions of a row: two pieces, or zeros where the row has ended.
+template <class Piece> struct alignas(16) TwoPieces {
+  Piece at[2];
+
+  template <int COUNT> DEVICE void load(const Span<Piece, COUNT>& span, int first) {
+    constexpr int PIECES = ceil_div(COUNT, PIECE);
+    if constexpr (ALIGNED && COUNT % 64 == 0) {
+      *this = reinterpret_cast<const TwoPieces*>(span.start)[first / 2];
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) at[i] = first + i < PIECES ? span.load(first + i) : Piece{};
+    }
+  }
+};

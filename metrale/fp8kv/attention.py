@@ -1,0 +1,162 @@
+"""Attention straight from the FP8 cache."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import DTypeLike
+
+from .. import arrays, runtime
+from ..arrays import FLOATS, Array
+from ..attention import Wanted, checked_scale, wanted
+from ..reference import fp8kv as twin
+from ..reference.attention import factor_of
+from ..reference.floats import BF16
+from ..reference.fp8kv.attention import All, Selection, planned_rows
+from . import selections as selecting
+from .attention_kernels import Variant, launch_for
+from .pool import Pool, Shape
+from .selections import SELECTION_BYTES, Checked
+
+MAX_HEAD_DIM = 640
+MAX_QUERY_ROWS = 1 << 24
+
+_NAME = "fp8kv.attend"
+
+
+class _Angles(NamedTuple):
+    cos: Array
+    sin: Array
+    positions: Array = None
+
+
+def attend(
+    q: Array,
+    *selections: Selection,
+    sinks: Array = None,
+    scale: float | None = None,
+    inverse_rope: Sequence[Array] | None = None,
+    return_lse: bool = False,
+    dtype: DTypeLike | None = None,
+    out: Array = None,
+) -> Any:
+    """One softmax for q [..., heads, D] over the valid rows of one or two selections.
+
+    A row is both the key and the value of every head. The result has q's shape.
+
+    selections: `Window`, `TopK` or `All`. Their indices are for each query, or for leading axes.
+    sinks: [heads], a further score for each head that has no value and is not scaled.
+    scale: 1 / sqrt(D) by default.
+    inverse_rope: (cos, sin) [..., R / 2] of each query, or (cos, sin, positions) with tables
+        [positions, R / 2]. The output's RoPE pairs are turned back by those angles.
+    return_lse: also return the log-sum-exp of the scores and the sink, float32 [..., heads].
+    dtype: of the output; q's by default.
+    """
+    q = arrays.array(f"{_NAME}: q", q, FLOATS, 2)
+    queries, (heads, head_dim) = q.shape[:-2], q.shape[-2:]
+    if not 1 <= len(selections) <= 2:
+        raise TypeError(f"{_NAME}: {len(selections)} selections are given; it takes one or two")
+    chosen = [selecting.checked(_NAME, selection, queries) for selection in selections]
+    chosen.sort(key=lambda each: isinstance(each.selection, All))
+    pool = _common_pool(q, [each.pool for each in chosen])
+    if sinks is not None:
+        sinks = _floats("sinks", sinks, (heads,), pool)
+    scale = checked_scale(_NAME, scale, head_dim)
+    angles = None if inverse_rope is None else _angles(inverse_rope, queries, pool)
+    result = wanted(_NAME, q.shape, q.dtype, dtype, out, pool.device)
+
+    if pool.device is None:
+        output, lse = twin.attend(
+            q,
+            *(each.selection for each in chosen),
+            sinks=sinks,
+            scale=scale,
+            inverse_rope=angles,
+            dtype=result.dtype,
+            gpu=runtime.current_gpu(),
+        )
+    else:
+        output, lse = _on_gpu(q, chosen, sinks, scale, angles, result, return_lse, pool.device)
+    output = arrays.deliver(output, result.out)
+    return (output, lse) if return_lse else output
+
+
+def _common_pool(q: Array, pools: list[Pool]) -> Pool:
+    first = pools[0]
+    for pool in pools:
+        arrays.require_device(f"{pool.operation}: codes", pool.device, arrays.device_of(q))
+        if pool.head_dim != q.shape[-1]:
+            raise ValueError(
+                f"{pool.operation}: a row has {pool.head_dim} values, but q has {q.shape[-1]}"
+            )
+        if (pool.code_dims, pool.is_ue8m0) != (first.code_dims, first.is_ue8m0):
+            raise ValueError(f"{_NAME}: the two pools differ in their RoPE size or scales' dtype")
+    if first.head_dim > MAX_HEAD_DIM or q.size > MAX_QUERY_ROWS * first.head_dim:
+        raise ValueError(
+            f"{_NAME}: q has shape {q.shape}; the limits are 2^24 heads in all, "
+            f"of {MAX_HEAD_DIM} dimensions"
+        )
+    return first
+
+
+def _floats(name: str, value: object, shape: Shape, pool: Pool) -> Array:
+    """As dense float32 on a GPU."""
+    found = arrays.array(f"{_NAME}: {name}", value, FLOATS)
+    arrays.require_device(f"{_NAME}: {name}", arrays.device_of(found), pool.device)
+    arrays.require_shape(f"{_NAME}: {name}", found.shape, shape)
+    return found if pool.device is None else arrays.dense(arrays.float32s(name, found, pool.device))
+
+
+def _angles(given: Sequence[Array], queries: Shape, pool: Pool) -> _Angles:
+    if not isinstance(given, tuple | list) or len(given) not in (2, 3):
+        raise TypeError(f"{_NAME}: inverse_rope must be (cos, sin) or (cos, sin, positions)")
+    rope_dims = pool.head_dim - pool.code_dims
+    if pool.code_dims % 2 or rope_dims % 2:
+        raise ValueError(f"{_NAME}: inverse_rope needs even numbers of codes and of RoPE values")
+    cos, sin, positions = _Angles(*given)
+    rows = queries
+    if positions is not None:
+        rows = arrays.array(f"{_NAME}: cos", cos, FLOATS, 2).shape[:1]
+        positions = pool.operand("positions", positions, queries)
+    shape = (*rows, rope_dims // 2)
+    return _Angles(_floats("cos", cos, shape, pool), _floats("sin", sin, shape, pool), positions)
+
+
+def _on_gpu(
+    q: Array,
+    chosen: list[Checked],
+    sinks: Array,
+    scale: float,
+    angles: _Angles | None,
+    result: Wanted,
+    has_lse: bool,
+    device: int,
+) -> tuple[Array, Array]:
+    cos, sin, positions = angles or _Angles(None, None)
+    q = arrays.dense(q if q.dtype == BF16 else arrays.converted(q, BF16))
+    if result.out is not None and any(each.pool.overlaps(result.out) for each in chosen):
+        result = result._replace(out=None)
+    indices = [array for each in chosen for array in each.selection[3:]]
+    output, lse, results = result.on_gpu(device, has_lse, q, sinks, cos, sin, positions, *indices)
+    if not q.size:
+        return output, lse
+
+    formats, finders, packed = zip(*(each.for_kernel() for each in chosen), strict=True)
+    row_format = formats[0]._replace(is_aligned=all(each.is_aligned for each in formats))
+    variant = Variant(
+        row_format,
+        finders,
+        result.dtype,
+        angles and selecting.type_of(positions),
+        runtime.gpu_of(device),
+    )
+    queries, heads = math.prod(q.shape[:-2]), q.shape[-2]
+    rows = planned_rows([each.selection for each in chosen])
+    launch, head_blocks = launch_for(variant, queries, heads, rows, device)
+
+    pointers = (0 if array is None else array.data.ptr for array in (sinks, cos, sin))
+    angle_rows = queries if positions is None else min(len(cos), 1 << 30)
+    ending = *results, *pointers, *selecting.ints(positions, 1), angle_rows
+    both = (bytes(SELECTION_BYTES), *packed)[-2:]
+    launch(*both, q.data.ptr, heads, *selecting.divisor(head_blocks), factor_of(scale), *ending)
+    return output, lse

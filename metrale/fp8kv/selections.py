@@ -1,0 +1,105 @@
+"""The rows that `attend` is given: checked, and as kernels/fp8kv/attend has them."""
+
+import math
+import struct
+from typing import Any, NamedTuple
+
+from .. import arrays
+from ..arrays import Array
+from ..reference.fp8kv.attention import All, Selection, TopK, Window
+from ..reference.gpu import ceil_div
+from .pool import POOL_PARAMETER, Format, Pool, Shape, index_types
+
+INTS_FIELDS = "Pi3I"
+_ARRAYS = (
+    "block_table",
+    "indices",
+    "entry_counts",
+    "block_lens",
+    "slots",
+    "held_positions",
+    "positions",
+)
+_FIELDS = struct.Struct(f"{POOL_PARAMETER}{INTS_FIELDS * len(_ARRAYS)}i0P")
+SELECTION_BYTES = _FIELDS.size
+_HAS_COLUMNS = ("block_table", "indices")
+_REQUIRED = {
+    Window: ("held_positions", "slots"),
+    TopK: ("indices",),
+    All: ("block_table", "block_lens"),
+}
+
+
+class Checked(NamedTuple):
+    pool: Pool
+    selection: Selection
+    """With native arrays, whose indices are dense on a GPU."""
+    rows: int
+    sharers: dict[str, int]
+    """For each array of indices, the queries that share a row of it."""
+
+    def for_kernel(self) -> tuple[Format, str, bytes]:
+        """The variant to compile, the kernels' Finder for it, and their Selection."""
+        row_format, values = self.pool.for_kernel()
+        scales = self.pool.scales
+        if self.pool.is_ue8m0:  # attention copies them as words
+            words = math.gcd(scales.data.ptr, *scales.strides[:2], scales.shape[2]) % 4 == 0
+            row_format = row_format._replace(is_aligned=row_format.is_aligned and words)
+        fields = list(values)
+        for name in _ARRAYS:
+            array = getattr(self.selection, name, None)
+            fields += ints(array, self.sharers.get(name, 1), name in _HAS_COLUMNS)
+        types = ",".join(type_of(getattr(self.selection, name, None)) for name in _ARRAYS)
+        return row_format, f"Finder<{self.pool.entries},{types}>", _FIELDS.pack(*fields, self.rows)
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """The fields of the kernels' Divisor."""
+    shift = 31 + (value - 1).bit_length()
+    return value, ceil_div(1 << shift, value), shift
+
+
+def ints(array: Array, sharers: int, has_columns: bool = False) -> tuple[int, ...]:
+    """The values of INTS_FIELDS."""
+    if array is None:
+        return 0, 0, *divisor(1)
+    return array.data.ptr, array.shape[-1] if has_columns else 1, *divisor(sharers)
+
+
+def type_of(array: Array) -> str:
+    return "Absent" if array is None else index_types(array)[0]
+
+
+def checked(operation: str, selection: Any, queries: Shape) -> Checked:
+    kind = type(selection)
+    if kind not in _REQUIRED:
+        raise TypeError(
+            f"{operation}: a selection is a {arrays.type_name(selection)}; "
+            "it must be a fp8kv.Window, TopK or All"
+        )
+    pool = Pool(f"{operation}: {kind.__name__}", *selection[:3])
+    found, sharers = {}, {}
+    for name, value in zip(kind._fields[3:], selection[3:], strict=True):
+        if value is None and name not in _REQUIRED[kind]:
+            continue
+        if name == "held_positions":
+            found[name] = pool.operand(name, value, (pool.blocks, pool.entries))
+            continue
+        inner = int(name in _HAS_COLUMNS)
+        array = (
+            pool.table(value)
+            if name == "block_table"
+            else pool.operand(name, value, min_ndim=inner)
+        )
+        found[name] = array
+        sharers[name] = pool.per_request(name, array.shape[: array.ndim - inner], queries)
+    if kind is Window:
+        rows = pool.entries
+    else:
+        rows = (
+            found["indices"].shape[-1]
+            if kind is TopK
+            else found["block_table"].shape[-1] * pool.entries
+        )
+    pool.require_few("a query's selection", rows)
+    return Checked(pool, kind(*pool.parts, *map(found.get, kind._fields[3:])), rows, sharers)

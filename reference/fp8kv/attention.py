@@ -1,0 +1,189 @@
+"""Attention over the FP8 cache, in the order of kernels/fp8kv/attend."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..attention import Part, Step, closed, factor_of, in_turn, online_softmax, sum_across
+from ..elementary import LOG2_E, exp2_of_negative
+from ..floats import BF16, F32, fma, padded, round_to
+from ..gpu import H100, Gpu, round_up
+from ..sums import tensor_core_dot
+from .gathers import read_rows
+from .places import find
+from .plans import SLICE, TILE_ROWS, USUAL_ENTRIES, Plan, plan
+
+_SLACK = 8
+
+
+class Window(NamedTuple):
+    """The rows of `gather_window`. With `positions`, a query sees none later than its own."""
+
+    codes: Any
+    rope: Any
+    scales: Any
+    held_positions: Any
+    slots: Any
+    positions: Any = None
+
+
+class TopK(NamedTuple):
+    """The rows of `gather_top_k`."""
+
+    codes: Any
+    rope: Any
+    scales: Any
+    block_table: Any
+    indices: Any
+    entry_counts: Any = None
+
+
+class All(NamedTuple):
+    """The rows of `gather_all`."""
+
+    codes: Any
+    rope: Any
+    scales: Any
+    block_table: Any
+    block_lens: Any
+    entry_counts: Any = None
+
+
+Selection = Window | TopK | All
+
+
+def in_order(selections: Sequence[Selection]) -> list[Selection]:
+    """A table's width must not move the tiles of another selection, so it comes last."""
+    return sorted(selections, key=lambda selection: isinstance(selection, All))
+
+
+def planned_rows(selections: Sequence[Selection]) -> tuple[int, ...]:
+    def rows(selection: Selection) -> int:
+        if isinstance(selection, Window):
+            return selection.codes.shape[1]
+        return selection.indices.shape[-1] if isinstance(selection, TopK) else USUAL_ENTRIES
+
+    return tuple(map(rows, selections))
+
+
+@np.errstate(all="ignore")
+def attend(
+    q: np.ndarray,
+    *selections: Selection,
+    sinks: np.ndarray | None = None,
+    scale: float | None = None,
+    inverse_rope: Sequence[np.ndarray] | None = None,
+    dtype: DTypeLike | None = None,
+    gpu: Gpu = H100,
+    cut: Plan | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The output [..., heads, D] and its log-sum-exp.
+
+    `cut` replaces the plan, so that a few queries of a larger call can be followed by themselves.
+    """
+    *queries, heads, head_dim = q.shape
+    ordered, code_dims = in_order(selections), selections[0].codes.shape[-1]
+    output = np.zeros(q.shape, q.dtype if dtype is None else dtype)
+    lse = np.zeros(q.shape[:-1], F32)
+    if not q.size:
+        return output, lse
+    dims = code_dims, head_dim - code_dims
+    cut = cut or plan(lse.size // heads, heads, planned_rows(ordered), dims, gpu=gpu)
+    factor = factor_of(head_dim**-0.5 if scale is None else scale)
+    sink = np.full(heads, -np.inf, F32) if sinks is None else sinks.astype(F32) * LOG2_E
+    sink = np.minimum(sink, np.finfo(F32).max)
+
+    for query in np.ndindex(*queries):
+        each = (_tiles(chosen, _places(chosen, query)) for chosen in ordered)
+        rows, valid = map(np.concatenate, zip(*each, strict=True))
+        parts = _parts(q[query].astype(BF16), rows, valid, code_dims, factor, cut)
+        sums, lse[query] = _joined(parts, sink)
+        if inverse_rope is not None:
+            _turn_back(sums[:, code_dims:], query, *inverse_rope)
+        output[query] = round_to(sums, output.dtype)
+    return output, lse
+
+
+def _own(array: Any, query: tuple[int, ...], inner: int = 0) -> Any:
+    """A query's part of an array whose leading axes are some of the queries'."""
+    return None if array is None else array[(*query[: array.ndim - inner], ...)]
+
+
+def _places(selection: Selection, query: tuple[int, ...]) -> np.ndarray:
+    """Of each row in the pool, or -1. Unlike in `gather_all`, no row moves up."""
+    shape = selection.codes.shape
+    if isinstance(selection, Window):
+        places = find(shape, _own(selection.slots, query)[None], np.arange(shape[1]))
+        held = selection.held_positions.flat[places] if shape[0] else places
+        latest = np.inf if selection.positions is None else _own(selection.positions, query)
+        return np.where((held >= 0) & (held <= latest), places, -1)
+    table, count = _own(selection.block_table, query, 1), _own(selection.entry_counts, query)
+    if isinstance(selection, TopK):
+        indices = _own(selection.indices, query, 1)
+    else:
+        indices = np.arange(min(int(_own(selection.block_lens, query)), len(table)) * shape[1])
+    return np.where(count is None or indices < count, find(shape, table, indices), -1)
+
+
+def _tiles(selection: Selection, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows [tiles, TILE_ROWS, D] as a gather gives them, and which are valid."""
+    places = np.pad(places, (0, -len(places) % TILE_ROWS), constant_values=-1)
+    places = places.reshape(-1, TILE_ROWS)
+    return read_rows(*selection[:3], places, places >= 0).astype(F32), places >= 0
+
+
+def _slices(x: np.ndarray, code_dims: int) -> Iterator[np.ndarray]:
+    """Of few_heads.cu, in the order of its steps, each of which takes four of 16 dimensions."""
+    order = np.arange(SLICE).reshape(4, 4, 4).swapaxes(0, 1).ravel()
+    for part in np.split(x, [code_dims], axis=-1):
+        for first in range(0, part.shape[-1], SLICE):
+            yield padded(part[..., first : first + SLICE], SLICE)[..., order]
+
+
+def _parts(
+    q: np.ndarray,
+    rows: np.ndarray,
+    valid: np.ndarray,
+    code_dims: int,
+    factor: np.float32,
+    cut: Plan,
+) -> Part:
+    """One for each team, of a query's heads [heads, D]. The teams take the tiles in turn."""
+    teams = cut.splits * cut.teams
+    rows, valid = (padded(array.T, round_up(len(array), teams)).T for array in (rows, valid))
+    if cut.has_many_heads:
+        products, lanes = tensor_core_dot(q, rows), 4
+    else:
+        first, *others = map(tensor_core_dot, _slices(q, code_dims), _slices(rows, code_dims))
+        products, lanes = sum(others, first), 16
+    scores = np.where(valid[:, None], products * factor, -np.inf)
+    steps = (Step(scores[i : i + teams], rows[i : i + teams]) for i in range(0, len(rows), teams))
+    return online_softmax(steps, (teams, *q.shape), BF16, in_turn(TILE_ROWS, lanes, 2), _SLACK)
+
+
+def _joined(parts: Part, sink: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The output and the log-sum-exp, as in outgoing.cuh."""
+    top = np.fmax(np.fmax.reduce(parts.top), sink)
+    weights = exp2_of_negative(parts.top - top)
+    total = sum_across(padded((weights * parts.total).T, 32)) + exp2_of_negative(sink - top)
+    inverse, lse = closed(top, total)
+    output = np.zeros_like(parts.sums[0])
+    for factors, sums in zip(weights * inverse, parts.sums, strict=True):
+        output = fma(factors[:, None], sums, output)
+    return output, lse
+
+
+def _turn_back(
+    rope: np.ndarray,
+    query: tuple[int, ...],
+    cos: np.ndarray,
+    sin: np.ndarray,
+    positions: np.ndarray | None = None,
+) -> None:
+    at = query if positions is None else int(_own(positions, query))
+    is_known = isinstance(at, tuple) or 0 <= at < len(cos)
+    c, s = (cos[at].astype(F32), sin[at].astype(F32)) if is_known else (np.nan, 0)
+    a, b = rope[:, ::2], rope[:, 1::2]
+    rope[:, ::2], rope[:, 1::2] = fma(a, c, b * s), fma(b, c, -a * s)
