@@ -170,6 +170,7 @@ ATTENTIONS = {
     "many-heads-split": (Gpu(90, 3), 1, 61, None, 512, 64),
     "odd": (Gpu(90, 16), 1, 33, None, 78, 6),
     "portable": (A100, 3, 17, 70, 192, 64),
+    "one-stage": (Gpu(89, 2), 1, 3, 70, 640, 638),
 }
 
 

@@ -120,6 +120,9 @@ def test_bench_filters():
     [
         "twin.w4a4/m2/n64/k64",
         "twin.search/n64/k64",
+        "twin.fp8kv580/h2/top5",
+        "twin.turboquant.qjl/len40",
+        pytest.param("eager.fp8kv/h2/top5", marks=pytest.mark.gpu),
         pytest.param("gemm.w4a4/m40/n64/k64", marks=pytest.mark.gpu),
         pytest.param("quantize.single-level/n64/k64", marks=pytest.mark.gpu),
         pytest.param("eager.bf16/m1/n64/k64", marks=pytest.mark.gpu),

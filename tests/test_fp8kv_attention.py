@@ -13,7 +13,16 @@ from fp8kv_helpers import (
     filled_pool,
     flashmla_case,
 )
-from helpers import DATA, assert_all_same, assert_same_bytes, gaussian, host, on, relative_error
+from helpers import (
+    DATA,
+    assert_all_same,
+    assert_same_bytes,
+    gaussian,
+    host,
+    on,
+    planned_for,
+    relative_error,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,7 +31,7 @@ from metrale.fp8kv import All, TopK, Window
 from metrale.fp8kv.storage import SCALE_FORMATS
 from metrale.reference.floats import BF16, F16, F32
 from metrale.reference.fp8kv.plans import USUAL_ENTRIES, plan
-from metrale.reference.gpu import H100, PORTABLE_CLUSTER
+from metrale.reference.gpu import H100, PORTABLE_CLUSTER, Gpu
 
 both_formats = pytest.mark.parametrize("scales", SCALE_FORMATS)
 ROUNDING = 2.0**-8  # of the weights to BF16
@@ -137,6 +146,52 @@ def test_unused_rows_change_nothing(device, scales):
     assert not results[0][0][1].any()
 
 
+@both_formats
+@pytest.mark.parametrize("gpu", [H100, Gpu(90, 1)])
+def test_unused_slots_and_tails_change_nothing(device, scales, gpu):
+    held, table = np.array([[7, -1, 5, -1, -1, 1, -1, -1]]), np.array([2, 1, 0])
+    results = []
+    for filling in (0, 0xFF):
+        ring, pool = (filled_pool(gaussian(n, n, 8, 512), scales) for n in (1, 3))
+        for of_ring, of_pool in zip(ring, pool, strict=True):
+            for unused in (of_ring[0, 3:5], of_ring[0, 1:2], of_pool[0], of_pool[1, 3:]):
+                unused.view(np.uint8)[...] = filling
+        selections = Window(*ring, held, np.array(0)), All(*pool, table, np.array(2), np.array(11))
+        with planned_for(gpu, device):
+            results.append(attend_on(device, gaussian(1, 64, 512), *selections))
+    assert_all_same(*results)
+    assert np.isfinite(results[0][0]).all()
+
+
+@pytest.mark.parametrize("gpu", [H100, Gpu(90, 1)])
+def test_no_rows_give_zeros(device, gpu):
+    pool, none = filled_pool(gaussian(0, 2, 4, 512), "ue8m0"), np.zeros(0, int)
+    for selection in [
+        TopK(*pool, None, none),
+        TopK(*(part[:0] for part in pool), None, np.arange(3)),
+        All(*pool, none, np.array(5)),
+        All(*pool, np.arange(2), np.array(-(1 << 60))),
+    ]:
+        with planned_for(gpu, device):
+            output, lse = attend_on(device, gaussian(1, 64, 512), selection)
+        assert not output.any()
+        assert (lse == -np.inf).all()
+
+
+def test_a_window_forgets_what_a_gap_left_behind(device):
+    rows, ring = gaussian(0, 4, 512), fp8kv.new_pool(1, 4)
+    held, slot = np.full((1, 4), -1), np.array(0)
+    fp8kv.append_window(*ring, held, rows, slot, np.array([0, 1, 2, 103]))
+    output, _ = attend_on(device, gaussian(1, 1, 512), Window(*ring, held, slot, np.array(103)))
+    assert_same_bytes(output, fp8kv.gather_window(*ring, held, slot)[0][3:])
+
+
+def test_a_scale_is_a_factor_of_the_query(device):
+    chosen = TopK(*filled_pool(gaussian(0, 1, 9, 64), "ue8m0", 0), None, np.arange(9))
+    q = gaussian(1, 3, 64)
+    assert_all_same(attend_on(device, q, chosen, scale=0.5), attend_on(device, q * 4, chosen))
+
+
 def test_sinks_of_any_size(device):
     pool, q = filled_pool(gaussian(0, 1, 8, 512), "ue8m0"), gaussian(1, 2, 4, 512)
     chosen = TopK(*pool, None, np.array([[0, 5], [-1, -1]]))
@@ -194,6 +249,11 @@ def test_views_types_and_out(device, heads, queries):
     assert_same_bytes(
         fp8kv.attend(q, TopK(*(part[::2] for part in pool), None, indices), out=q), expected
     )
+    q, indices = on(device, gaussian(1, 1, 4, 512)), indices[:1]
+    expected = fp8kv.attend(q, TopK(*pool, None, indices))
+    out = pool[1][:4].reshape(q.shape)
+    assert_same_bytes(fp8kv.attend(q, TopK(*pool, None, indices), out=out), expected)
+    q = on(device, gaussian(1, 1, heads, 512))
     assert fp8kv.attend(q[:0], TopK(*pool, None, indices[:0]), dtype=F16).shape == (0, heads, 512)
 
 
@@ -217,12 +277,19 @@ def test_bad_arguments_are_refused():
             ValueError,
             "differ",
         ),
+        ((All(*chosen[:3], indices, indices[:, 0]),) * 2, {}, TypeError, "only one selection"),
+        ((chosen,), {"inverse_rope": (angles, angles, indices)}, ValueError, "rope's positions"),
         ((chosen,), {"sinks": np.zeros(3, F32)}, ValueError, "sinks has shape"),
         ((chosen,), {"inverse_rope": angles}, TypeError, "inverse_rope must be"),
         ((chosen,), {"inverse_rope": (angles, angles[:1])}, ValueError, "sin has shape"),
     ]:
         with pytest.raises(error, match=words):
             fp8kv.attend(q, *arguments, **options)
+    for head_dim, rope_dim, words in [(641, 64, "of 640 dimensions"), (9, 3, "even numbers")]:
+        pool = fp8kv.new_pool(1, 4, head_dim=head_dim, rope_dim=rope_dim)
+        q = gaussian(0, 2, 4, head_dim)
+        with pytest.raises(ValueError, match=words):
+            fp8kv.attend(q, TopK(*pool, None, indices), inverse_rope=(angles, angles))
 
 
 def test_the_cases_take_every_path():
@@ -232,7 +299,7 @@ def test_the_cases_take_every_path():
     }
     paths = {(cut.heads, cut.teams, cut.splits > 1) for cut in cuts}
     assert paths == {(*block, s) for block in [(16, 1), (16, 2), (64, 1)] for s in (False, True)}
-    assert max(cut.splits for cut in cuts) > PORTABLE_CLUSTER
+    assert max(cut.splits for cut in cuts) > PORTABLE_CLUSTER, Gpu
 
 
 def test_the_plan_knows_how_many_clusters_an_h100_holds():
@@ -252,6 +319,8 @@ def test_each_kernel_gives_the_twin_s_bytes(name, scales):
 def test_arbitrary_bytes(scales):
     """One row for each query, so that not every result is NaN."""
     pool, q = any_pool(0, 40, 1, scales, 40, 4), gaussian(1, 40, 2, 40, sigma=1e-20)
+    if scales == "float32":
+        pool[2][0] = np.inf
     chosen = TopK(*pool, None, np.arange(40)[:, None])
     assert_all_same(*(attend_on(device, q, chosen) for device in ("cuda", "cpu")))
 

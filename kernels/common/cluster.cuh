@@ -7,8 +7,16 @@
 DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// Like __syncthreads, for the whole cluster.
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// Like __syncthreads, for the whole cluster. Only what each block wrote to its own shared memory is sure to be seen.
+DEVICE void sync_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.cluster;" ::: "memory");  // waits for global memory too
+#endif
+  arrive_in_cluster();
+  wait_for_cluster();
+}
 
 DEVICE int rank_in_cluster() {
   int rank;

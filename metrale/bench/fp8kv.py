@@ -43,19 +43,17 @@ def gather(kind: str, batch: int, rows: int) -> Result:
     return copy_result(graph_microseconds(calls), moved)
 
 
-def eager_attend(heads: int, top_k: int) -> Result:
-    return eager(_one_query(heads, top_k, "cuda"))
+def eager_attend(kind: str, heads: int, top_k: int) -> Result:
+    return eager(_one_query(kind, heads, top_k, "cuda"))
 
 
-def twin_attend(heads: int, top_k: int) -> Result:
-    return twin(_one_query(heads, top_k, "cpu"))
+def twin_attend(kind: str, heads: int, top_k: int) -> Result:
+    return twin(_one_query(kind, heads, top_k, "cpu"))
 
 
-def _one_query(heads: int, top_k: int, device: str) -> Callable[[], object]:
+def _one_query(kind: str, heads: int, top_k: int, device: str) -> Callable[[], object]:
     place = np.asarray if device == "cpu" else runtime.cupy().asarray
-    ring, pool = (
-        fp8kv.split_pages(fp8kv.new_pages(1, size, device=device)) for size in (_WINDOW, top_k)
-    )
+    ring, pool = (_new_pool(ROW_BYTES[kind], 1, size, device) for size in (_WINDOW, top_k))
     held, slot, indices = place(np.full((1, _WINDOW), -1)), place(0), place(np.arange(top_k))
     rows = place(host_gaussian(0, _WINDOW + top_k, 512))
     fp8kv.append_window(*ring, held, rows[:_WINDOW], slot, place(np.arange(_WINDOW)))
@@ -66,14 +64,17 @@ def _one_query(heads: int, top_k: int, device: str) -> Callable[[], object]:
 
 @lru_cache(maxsize=2)
 def filled_pool(row_bytes: int, pages: int, size: int = _PAGE_SIZE) -> tuple[Array, Array, Array]:
-    if row_bytes == 584:
-        pool = fp8kv.split_pages(fp8kv.new_pages(pages, size, device="cuda"))
-    else:
-        pool = fp8kv.new_pool(pages, size, device="cuda")
+    pool = _new_pool(row_bytes, pages, size, "cuda")
     for first in range(0, pages * size, _SLAB_ROWS):
         positions = runtime.cupy().arange(first, min(first + _SLAB_ROWS, pages * size))
         fp8kv.write_entries(*pool, gaussian(first, len(positions), 512), None, positions)
     return pool
+
+
+def _new_pool(row_bytes: int, pages: int, size: int, device: str) -> tuple[Array, Array, Array]:
+    if row_bytes == 584:
+        return fp8kv.split_pages(fp8kv.new_pages(pages, size, device=device))
+    return fp8kv.new_pool(pages, size, device=device)
 
 
 def _on_host(part: Array, blocks: Array) -> np.ndarray:

@@ -12,7 +12,7 @@ from ..attention import Wanted, checked_scale, wanted
 from ..reference import fp8kv as twin
 from ..reference.attention import factor_of
 from ..reference.floats import BF16
-from ..reference.fp8kv.attention import All, Selection, planned_rows
+from ..reference.fp8kv.attention import Selection, comes_last, planned_rows
 from . import selections as selecting
 from .attention_kernels import Variant, launch_for
 from .pool import Pool, Shape
@@ -57,7 +57,9 @@ def attend(
     if not 1 <= len(selections) <= 2:
         raise TypeError(f"{_NAME}: {len(selections)} selections are given; it takes one or two")
     chosen = [selecting.checked(_NAME, selection, queries) for selection in selections]
-    chosen.sort(key=lambda each: isinstance(each.selection, All))
+    if sum(map(comes_last, selections)) > 1:
+        raise TypeError(f"{_NAME}: only one selection may be an All; attend twice, and merge")
+    chosen.sort(key=lambda each: comes_last(each.selection))
     pool = _common_pool(q, [each.pool for each in chosen])
     if sinks is not None:
         sinks = _floats("sinks", sinks, (heads,), pool)
@@ -117,7 +119,11 @@ def _angles(given: Sequence[Array], queries: Shape, pool: Pool) -> _Angles:
     rows = queries
     if positions is not None:
         rows = arrays.array(f"{_NAME}: cos", cos, FLOATS, 2).shape[:1]
-        positions = pool.operand("positions", positions, queries)
+        name = f"{_NAME}: inverse_rope's positions"
+        positions = arrays.array(name, positions, arrays.INDEX_TYPES)
+        arrays.require_shape(name, positions.shape, queries)
+        arrays.require_device(name, arrays.device_of(positions), pool.device)
+        positions = positions if pool.device is None else arrays.dense(positions)
     shape = (*rows, rope_dims // 2)
     return _Angles(_floats("cos", cos, shape, pool), _floats("sin", sin, shape, pool), positions)
 
@@ -151,7 +157,7 @@ def _on_gpu(
         runtime.gpu_of(device),
     )
     queries, heads = math.prod(q.shape[:-2]), q.shape[-2]
-    rows = planned_rows([each.selection for each in chosen])
+    rows = tuple(planned_rows(each.selection) for each in chosen)
     launch, head_blocks = launch_for(variant, queries, heads, rows, device)
 
     pointers = (0 if array is None else array.data.ptr for array in (sinks, cos, sin))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .. import arrays
 from ..arrays import Array
-from ..reference.fp8kv.attention import All, Selection, TopK, Window
+from ..reference.fp8kv.attention import All, Selection, TopK, Window, planned_rows
 from ..reference.gpu import ceil_div
 from .pool import POOL_PARAMETER, Format, Pool, Shape, index_types
 
@@ -93,13 +93,7 @@ def checked(operation: str, selection: Any, queries: Shape) -> Checked:
         )
         found[name] = array
         sharers[name] = pool.per_request(name, array.shape[: array.ndim - inner], queries)
-    if kind is Window:
-        rows = pool.entries
-    else:
-        rows = (
-            found["indices"].shape[-1]
-            if kind is TopK
-            else found["block_table"].shape[-1] * pool.entries
-        )
+    native = kind(*pool.parts, *map(found.get, kind._fields[3:]))
+    rows = native.block_table.shape[-1] * pool.entries if kind is All else planned_rows(native)
     pool.require_few("a query's selection", rows)
-    return Checked(pool, kind(*pool.parts, *map(found.get, kind._fields[3:])), rows, sharers)
+    return Checked(pool, native, rows, sharers)

@@ -12,14 +12,14 @@ from ..floats import BF16, F32, fma, padded, round_to
 from ..gpu import H100, Gpu, round_up
 from ..sums import tensor_core_dot
 from .gathers import read_rows
-from .places import find
+from .places import MAX_POSITIONS, find
 from .plans import SLICE, TILE_ROWS, USUAL_ENTRIES, Plan, plan
 
 _SLACK = 8
 
 
 class Window(NamedTuple):
-    """The rows of `gather_window`. With `positions`, a query sees none later than its own."""
+    """The rows of `gather_window`. With `positions`, a query sees only its own window."""
 
     codes: Any
     rope: Any
@@ -54,18 +54,15 @@ class All(NamedTuple):
 Selection = Window | TopK | All
 
 
-def in_order(selections: Sequence[Selection]) -> list[Selection]:
-    """A table's width must not move the tiles of another selection, so it comes last."""
-    return sorted(selections, key=lambda selection: isinstance(selection, All))
+def comes_last(selection: Selection) -> bool:
+    """A table's width must not move the tiles of another selection."""
+    return isinstance(selection, All)
 
 
-def planned_rows(selections: Sequence[Selection]) -> tuple[int, ...]:
-    def rows(selection: Selection) -> int:
-        if isinstance(selection, Window):
-            return selection.codes.shape[1]
-        return selection.indices.shape[-1] if isinstance(selection, TopK) else USUAL_ENTRIES
-
-    return tuple(map(rows, selections))
+def planned_rows(selection: Selection) -> int:
+    if isinstance(selection, Window):
+        return selection.codes.shape[1]
+    return selection.indices.shape[-1] if isinstance(selection, TopK) else USUAL_ENTRIES
 
 
 @np.errstate(all="ignore")
@@ -84,13 +81,13 @@ def attend(
     `cut` replaces the plan, so that a few queries of a larger call can be followed by themselves.
     """
     *queries, heads, head_dim = q.shape
-    ordered, code_dims = in_order(selections), selections[0].codes.shape[-1]
+    ordered, code_dims = sorted(selections, key=comes_last), selections[0].codes.shape[-1]
     output = np.zeros(q.shape, q.dtype if dtype is None else dtype)
     lse = np.zeros(q.shape[:-1], F32)
     if not q.size:
         return output, lse
     dims = code_dims, head_dim - code_dims
-    cut = cut or plan(lse.size // heads, heads, planned_rows(ordered), dims, gpu=gpu)
+    cut = cut or plan(lse.size // heads, heads, tuple(map(planned_rows, ordered)), dims, gpu=gpu)
     factor = factor_of(head_dim**-0.5 if scale is None else scale)
     sink = np.full(heads, -np.inf, F32) if sinks is None else sinks.astype(F32) * LOG2_E
     sink = np.minimum(sink, np.finfo(F32).max)
@@ -117,13 +114,19 @@ def _places(selection: Selection, query: tuple[int, ...]) -> np.ndarray:
     if isinstance(selection, Window):
         places = find(shape, _own(selection.slots, query)[None], np.arange(shape[1]))
         held = selection.held_positions.flat[places] if shape[0] else places
-        latest = np.inf if selection.positions is None else _own(selection.positions, query)
-        return np.where((held >= 0) & (held <= latest), places, -1)
+        is_seen = held >= 0
+        if selection.positions is not None:
+            held, position = (
+                array.clip(-1, MAX_POSITIONS - 1)  # as the kernels read them
+                for array in (held, _own(selection.positions, query))
+            )
+            is_seen &= (held <= position) & (position - held < shape[1])
+        return np.where(is_seen, places, -1)
     table, count = _own(selection.block_table, query, 1), _own(selection.entry_counts, query)
     if isinstance(selection, TopK):
         indices = _own(selection.indices, query, 1)
     else:
-        indices = np.arange(min(int(_own(selection.block_lens, query)), len(table)) * shape[1])
+        indices = np.arange(_own(selection.block_lens, query).clip(0, len(table)) * shape[1])
     return np.where(count is None or indices < count, find(shape, table, indices), -1)
 
 

@@ -55,7 +55,12 @@ struct Slice {
         const float scale = __shfl_sync(ALL_LANES, own_scale, 8 * eight + lane_g());
         const auto codes = stored.units[8 * eight + lane_g()][4 * number + lane_t()];
 #pragma unroll
-        for (int i = 0; i < 8; ++i) keys[eight][i] = decode_codes(half_of(codes.at[i / 2], i % 2), scale);
+        for (int i = 0; i < 8; ++i) {
+          // An infinite scale would make NaN of the zeros after the last code.
+          const int left = CODE_DIMS % SLICE ? CODE_DIMS - first_piece() * PIECE - 2 * i : 2;
+          const u32 kept = left > 1 ? ~0u : left == 1 ? 0xFFFF : 0;
+          keys[eight][i] = decode_codes(half_of(codes.at[i / 2], i % 2), scale) & kept;
+        }
       }
     } else {
 #pragma unroll

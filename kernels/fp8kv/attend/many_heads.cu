@@ -31,20 +31,17 @@ struct Weights {
   float2 shrinks[HEADS / 2];
 };
 
-DEVICE void arrive_as_warp(Barrier& barrier) {
-  __syncwarp();
-  if (is_elected()) barrier.arrive();
-}
-
 // The barriers of COUNT buffers that the tiles use in turn.
 template <int COUNT> struct Turns {
   Ring ring;
 
-  DEVICE void init(int fillers, int drainers) { ring.init(COUNT, ROLES * GROUP_THREADS, fillers, drainers); }
+  DEVICE void init(int filling_groups, int draining_groups) {
+    ring.init(COUNT, ROLES * GROUP_THREADS, filling_groups * GROUP_THREADS, draining_groups * GROUP_THREADS);
+  }
   DEVICE void wait_for_room(u32 tile) { ring.wait_until_free({int(tile % COUNT), tile / COUNT % 2}); }
   DEVICE void wait_for(u32 tile) { ring.wait_until_filled({int(tile % COUNT), tile / COUNT % 2}); }
-  DEVICE void publish(u32 tile) { arrive_as_warp(ring.filled[tile % COUNT]); }
-  DEVICE void release(u32 tile) { arrive_as_warp(ring.drained[tile % COUNT]); }
+  DEVICE void publish(u32 tile) { ring.filled[tile % COUNT].arrive(); }
+  DEVICE void release(u32 tile) { ring.drained[tile % COUNT].arrive(); }
 };
 
 struct Buffers {
@@ -61,6 +58,7 @@ struct Shared {
   };
   OwnEnding ending;
   u32 valid[DECODED];  // a bit for each row of a tile
+  Barrier queries_landed;
   Turns<STAGES> stored;
   Turns<DECODED> decoded;
   Turns<WEIGHED> weighed;
@@ -204,16 +202,16 @@ extern "C" __global__ void __launch_bounds__(ROLES * GROUP_THREADS, 1)
   let_next_kernel_start();
   const Job job(call, 0);
   const int role = warp_id() / GROUP_WARPS;
-  shared.stored.init(GROUP_WARPS + GROUP_THREADS, GROUP_WARPS);  // the fetchers, and each thread's copies
-  shared.decoded.init(GROUP_WARPS, 2 * GROUP_WARPS);
-  shared.weighed.init(GROUP_WARPS, 2 * GROUP_WARPS);
+  shared.stored.init(2, 1);  // the fetchers count twice, once for their copies
+  shared.decoded.init(1, 2);
+  shared.weighed.init(1, 2);
+  if (threadIdx.x == 0) shared.queries_landed.init(2 * GROUP_THREADS);
   Locator locator(job);
   __syncthreads();
   wait_for_earlier_kernels();
   const int tiles = locator.read_bounds();
 
-  // The ids of named barriers: the queries have landed, and the buffers are no longer in use.
-  constexpr int LANDED = 1, DRAINED = 2;
+  auto wait_until_all_are_added = [&] { shared.decoded.wait_for_room(tiles - 1 + DECODED); };
   auto upper_head = [] { return thread_in_group() / WARP * MMA_ROWS + lane_g(); };
   if (role == FETCHER) {
     shrink_registers<48>();
@@ -224,10 +222,10 @@ extern "C" __global__ void __launch_bounds__(ROLES * GROUP_THREADS, 1)
   } else if (role == SCORER) {
     shrink_registers<56>();
     shared.ending.fetch(job, ending, thread_in_group(), GROUP_THREADS);
-    sync_threads(LANDED, 3 * GROUP_THREADS);
+    shared.queries_landed.wait(0);
     Tally tallies[2] = {{NO_TOP, 0.f}, {NO_TOP, 0.f}};
     score_tiles(shared, call.factor, tiles, tallies);
-    sync_threads(DRAINED, 3 * GROUP_THREADS);
+    wait_until_all_are_added();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float total = sum_across<1, 2>(tallies[half].total);
@@ -238,10 +236,11 @@ extern "C" __global__ void __launch_bounds__(ROLES * GROUP_THREADS, 1)
     grow_registers<168>();
     wait_for_own_copies();
     show_to_wgmma();
-    sync_threads(LANDED, 3 * GROUP_THREADS);
+    shared.queries_landed.arrive();
+    shared.queries_landed.wait(0);
     float sums[2][QUARTER][4] = {};
     add_tiles(shared, tiles, role - ADDER, sums);
-    sync_threads(DRAINED, 3 * GROUP_THREADS);
+    wait_until_all_are_added();
 #pragma unroll
     for (int i = 0; i < 4 * QUARTER; ++i) {
       const int eighth = i / 2, half = i % 2, column = (role - ADDER) * HEAD_DIMS / 2 + 8 * eighth + 2 * lane_t();

@@ -8,7 +8,6 @@
 constexpr int PARTS = SPLITS * TEAMS;
 constexpr int PART_LANES = PARTS > 16 ? 32 : PARTS > 8 ? 16 : PARTS > 4 ? 8 : PARTS > 2 ? 4 : PARTS;
 constexpr int HEAD_QUADS = ceil_div(HEAD_DIMS, Quad::COLUMNS);
-constexpr int DELIVERING = 15;  // the id of a named barrier
 static_assert(PARTS <= WARP, "a lane weighs each part");
 
 template <class Item> DEVICE Item read_in_split(const Item& own, int split) {
@@ -30,12 +29,12 @@ template <int PADDING> struct Outgoing {
 #if SPLITS > 1
     sync_cluster();
 #else
-    sync_threads(DELIVERING, THREADS);
+    __syncthreads();
 #endif
     const u32 quads = job.heads * HEAD_QUADS;
     const u32 first = quads * job.split / SPLITS, end = quads * (job.split + 1) / SPLITS;
     weigh_parts<THREADS>(job, ending, results, first, end);
-    sync_threads(DELIVERING, THREADS);
+    __syncthreads();
     OUTPUT* const outputs = static_cast<OUTPUT*>(results.outputs) + job.output_row(0) * HEAD_DIMS;
 #pragma unroll(PARTS > 4 ? 1 : 4)
     for (u32 quad = first + threadIdx.x; quad < end; quad += THREADS) {

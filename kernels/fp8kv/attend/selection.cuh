@@ -41,7 +41,7 @@ class Finder {
     const int used = min(max(value_for<BlockLen>(from.block_lens, query, columns), 0), columns) * ENTRIES;
     limit = min(max(value_for<Count>(from.counts, query, used), 0), used);
     slot = value_for<Slot>(from.slots, query, 0);
-    position = value_for<Position>(from.positions, query, ~0u >> 1);
+    position = value_for<Position>(from.positions, query, 0);
   }
 
   DEVICE u32 rows() const { return is_given<Index> || is_given<Slot> ? from.rows : limit; }
@@ -63,7 +63,8 @@ class Finder {
 
   DEVICE Place place(const Clues& clues) const {
     const int held = clues.detail.value<Held>(), block = is_given<Block> ? clues.detail.value<Block>() : clues.column;
-    const bool is_seen = !is_given<Held> || held >= 0 && held <= position;
+    const bool is_recent = !is_given<Position> || held <= position && position - held < ENTRIES;
+    const bool is_seen = !is_given<Held> || held >= 0 && is_recent;
     return from.pool.place(clues.column >= 0 && is_seen ? block : -1, clues.entry);
   }
 };
@@ -128,20 +129,5 @@ class Locator {
     if (HAS_FIRST) first.ask_for_detail(of_first);
     last.ask_for_detail(of_last);
     return is_in_last ? last.place(of_last) : first.place(of_first);
-  }
-};
-
-// Sixteen neighbouring dimensions of a row: two pieces, or zeros where the row has ended.
-template <class Piece> struct alignas(16) TwoPieces {
-  Piece at[2];
-
-  template <int COUNT> DEVICE void load(const Span<Piece, COUNT>& span, int first) {
-    constexpr int PIECES = ceil_div(COUNT, PIECE);
-    if constexpr (ALIGNED && COUNT % 64 == 0) {
-      *this = reinterpret_cast<const TwoPieces*>(span.start)[first / 2];
-    } else {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) at[i] = first + i < PIECES ? span.load(first + i) : Piece{};
-    }
   }
 };

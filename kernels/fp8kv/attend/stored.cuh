@@ -5,6 +5,21 @@
 
 constexpr int SLICE = SCALE_GROUP, CODE_SLICES = ceil_div(CODE_DIMS, SLICE), ROPE_SLICES = ceil_div(ROPE_DIMS, SLICE);
 
+// Sixteen neighbouring dimensions of a row: two pieces, or zeros where the row has ended.
+template <class Piece> struct alignas(16) TwoPieces {
+  Piece at[2];
+
+  template <int COUNT> DEVICE void load(const Span<Piece, COUNT>& span, int first) {
+    constexpr int PIECES = ceil_div(COUNT, PIECE);
+    if constexpr (ALIGNED && COUNT % 64 == 0) {
+      *this = reinterpret_cast<const TwoPieces*>(span.start)[first / 2];
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) at[i] = first + i < PIECES ? span.load(first + i) : Piece{};
+    }
+  }
+};
+
 // A unit is 16 bytes. Zeros fill the last slice of the codes and of the RoPE values.
 struct Stored {
   static constexpr int CODE_UNITS = 4 * CODE_SLICES, ROPE_UNITS = 8 * ROPE_SLICES;
