@@ -1,6 +1,17 @@
 """Low-precision LLM inference kernels on CuPy arrays, each with a byte-identical NumPy twin."""
 
-from . import checkpoints, fp8kv, gemm, moe, nvfp4, reference, runtime, turboquant
+from . import checkpoints, decode, fp8kv, gemm, models, moe, nvfp4, reference, runtime, turboquant
 
 __version__ = "0.1.0"
-__all__ = ["checkpoints", "fp8kv", "gemm", "moe", "nvfp4", "reference", "runtime", "turboquant"]
+__all__ = [
+    "checkpoints",
+    "decode",
+    "fp8kv",
+    "gemm",
+    "models",
+    "moe",
+    "nvfp4",
+    "reference",
+    "runtime",
+    "turboquant",
+]

@@ -151,7 +151,7 @@ def load(source: str | os.PathLike[str]) -> Checkpoint:
     if path.is_file():
         return Checkpoint(_read_file(path), {})
     folder = path if path.is_dir() else _download(source)
-    config = _read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    config = settings(folder, "config.json")["config.json"]
     if (folder / _INDEX).exists():
         return Checkpoint(_read_shards(folder), config)
     if (folder / _SINGLE).exists():
@@ -159,23 +159,33 @@ def load(source: str | os.PathLike[str]) -> Checkpoint:
     return Checkpoint(_read_unlisted(folder), config)
 
 
-def _download(source: str | os.PathLike[str]) -> Path:
+def folder_with(source: str | os.PathLike[str], *files: str) -> Path:
+    """A model's folder. From the hub, only those of these files that it has are fetched."""
+    if (path := Path(os.path.expanduser(source))).exists():
+        return path
     if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
         raise CheckpointError(f"{source} does not exist")
     import huggingface_hub  # slow to import
 
-    def fetch(*files: str) -> Path:
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(files)))
-
     try:
-        folder = fetch("config.json", _INDEX, _SINGLE)
-        if (folder / _INDEX).exists():
-            return fetch(*set(_read_index(folder).values()))
-        return folder if (folder / _SINGLE).exists() else fetch("*.safetensors")
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(files)))
     except Exception as error:  # the hub raises its HTTP library's errors too
         raise CheckpointError(
             f"{source} is no file or folder here, and the hub did not provide it: {error}"
         ) from error
+
+
+def settings(source: str | os.PathLike[str], *files: str) -> dict[str, dict[str, Any]]:
+    """The contents of these JSON files of a model; empty for one that it lacks."""
+    folder = folder_with(source, *files)
+    return {file: _read_json(folder / file) if (folder / file).exists() else {} for file in files}
+
+
+def _download(source: str | os.PathLike[str]) -> Path:
+    folder = folder_with(source, "config.json", _INDEX, _SINGLE)
+    if (folder / _INDEX).exists():
+        return folder_with(source, *set(_read_index(folder).values()))
+    return folder if (folder / _SINGLE).exists() else folder_with(source, "*.safetensors")
 
 
 def _read_index(folder: Path) -> dict[str, str]:

@@ -3,7 +3,7 @@
 The twins take plain NumPy arrays and trust their arguments; the public operations check them.
 """
 
-from . import attention, fp8kv, gemm, moe, nvfp4, turboquant
+from . import attention, decode, fp8kv, gemm, moe, nvfp4, sums, turboquant
 from .floats import fma
 from .gpu import H100, Gpu
 from .sums import arithmetic, tensor_core_dot
@@ -13,11 +13,13 @@ __all__ = [
     "Gpu",
     "arithmetic",
     "attention",
+    "decode",
     "fma",
     "fp8kv",
     "gemm",
     "moe",
     "nvfp4",
+    "sums",
     "tensor_core_dot",
     "turboquant",
 ]

@@ -35,7 +35,9 @@ def encode_e2m1(values: np.ndarray, *, ties_down: bool = False) -> np.ndarray:
 
 def padded(x: np.ndarray, width: int) -> np.ndarray:
     """With zeros, along the last axis."""
-    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
+    wide = np.zeros((*x.shape[:-1], width), x.dtype)
+    wide[..., : x.shape[-1]] = x
+    return wide
 
 
 def round_to(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:

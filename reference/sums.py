@@ -1,8 +1,10 @@
 """The sum of products as an H100's tensor core makes it. docs/same-bytes.md states the rule."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -18,7 +20,26 @@ _LOWEST_TOP = -133
 _NO_EXPONENT = -1000
 _SUMS_AT_ONCE = 8192  # keeps a step's products in the processor's cache
 
-_mode = ContextVar("arithmetic", default="exact")
+_MOST_DECODED_BYTES = 4 << 30
+
+
+class Decoded:
+    """Float32 copies of weights that never change, as many as fit in 4 GiB."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, tuple[object, np.ndarray]] = {}
+        self._bytes = 0
+
+    def of(self, weight: Any, decode: Callable[[], np.ndarray]) -> np.ndarray | None:
+        size = F32.itemsize * math.prod(weight.shape)
+        if id(weight) not in self._kept and self._bytes + size <= _MOST_DECODED_BYTES:
+            self._kept[id(weight)] = weight, decode()
+            self._bytes += size
+        return self._kept.get(id(weight), (None, None))[1]
+
+
+_mode: ContextVar[str | None] = ContextVar("arithmetic", default=None)
+_decoded: ContextVar[Decoded | None] = ContextVar("decoded", default=None)
 
 
 @contextmanager
@@ -33,8 +54,24 @@ def arithmetic(mode: str) -> Iterator[None]:
         _mode.reset(token)
 
 
+@contextmanager
+def blas_by_default(decoded: Decoded) -> Iterator[None]:
+    """For a whole model: "blas" unless the caller has chosen, with its weights decoded once."""
+    token = _decoded.set(decoded)
+    try:
+        with arithmetic(_mode.get() or "blas"):
+            yield
+    finally:
+        _decoded.reset(token)
+
+
 def is_exact() -> bool:
-    return _mode.get() == "exact"
+    return _mode.get() != "blas"
+
+
+def kept_decoded(weight: Any, decode: Callable[[], np.ndarray]) -> np.ndarray | None:
+    decoded = _decoded.get()
+    return None if decoded is None or is_exact() else decoded.of(weight, decode)
 
 
 @np.errstate(over="ignore", invalid="ignore")

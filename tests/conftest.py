@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--real-models", action="store_true", help="also test models from the hub")
     parser.addoption(
         "--record-digests",
         metavar="FILE",

@@ -5,6 +5,7 @@ import json
 from functools import partial
 from pathlib import Path
 
+import decode_helpers
 import fp8kv_helpers
 import numpy as np
 import pytest
@@ -106,6 +107,7 @@ CASES = {
     **{f"route/{name}": partial(routed, name) for name in reference.moe.routing.SCORINGS},
     **turboquant_helpers.DIGEST_CASES,
     **fp8kv_helpers.DIGEST_CASES,
+    **decode_helpers.DIGEST_CASES,
 }
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import decode_helpers
 import fp8kv_helpers
 import pytest
 import turboquant_helpers
@@ -43,6 +44,7 @@ def variants(gpu):
     yield "nvfp4/rearrange.cu", {}
     yield from turboquant_helpers.variants(gpu)
     yield from fp8kv_helpers.variants(gpu)
+    yield from decode_helpers.variants(gpu)
     for element in ("BF16", "F16", "float"):
         yield "nvfp4/convert.cu", {"ELEMENT": element}
     for index, recipe in enumerate(nvfp4.RECIPES):

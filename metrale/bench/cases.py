@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from . import attention, fp8kv, host, kernels, mixtures
+from . import attention, decode, fp8kv, host, kernels, mixtures
 from .kernels import Result
 
 _LLAMA = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]
@@ -41,6 +41,12 @@ NAMES = [
         for heads, top_k in [(16, 512), (64, 512), (128, 1024)]
         for b in (1, 8, 32, 128)
     ),
+    *(
+        f"decode.{kind}/{shape}/len1024"
+        for shape in decode.SHAPES
+        for kind in ("block.nvfp4", "block.bf16", "layer.nvfp4")
+    ),
+    "decode.model.nvfp4/llama-8b/len1024",
     "eager.w4a16/m1/n4096/k4096",
     "eager.w4a16/m64/n4096/k4096",
     *(f"eager.moe/qwen3-30b-a3b/t{t}" for t in (1, 64)),
@@ -61,6 +67,7 @@ _MATRIX = r"\.([a-z-]+)/n([1-9]\d*)/k([1-9]\d*)"
 _MIXTURE = rf"/({'|'.join(mixtures.MODELS)})/t([1-9]\d*)"
 _SIZE = r"([1-9]\d*)"
 _CACHE = rf"\.({'|'.join(attention.FORMATS)})"
+_DECODER = rf"\.((?:nvfp4|bf16)/(?:{'|'.join(decode.SHAPES)}))/len{_SIZE}"
 _RUNNERS: dict[str, Callable[..., Result]] = {
     "gem[mv]" + _PRODUCT: kernels.linear,
     "quantize" + _MATRIX: kernels.quantize,
@@ -77,6 +84,9 @@ _RUNNERS: dict[str, Callable[..., Result]] = {
     rf"fp8kv\.attend(|580)/h{_SIZE}/top{_SIZE}/b{_SIZE}": fp8kv.attend,
     rf"eager\.fp8kv(|580)/h{_SIZE}/top{_SIZE}": fp8kv.eager_attend,
     rf"twin\.fp8kv(|580)/h{_SIZE}/top{_SIZE}": fp8kv.twin_attend,
+    rf"decode\.block{_DECODER}": decode.block,
+    rf"decode\.layer{_DECODER}": partial(decode.block, has_mlp=True),
+    rf"decode\.model{_DECODER}": decode.model,
     "eager" + _PRODUCT: host.eager_linear,
     "compile" + _PRODUCT: host.first_linear,
     "twin" + _PRODUCT: host.twin_linear,

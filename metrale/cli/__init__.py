@@ -7,6 +7,7 @@ import typer
 from .bench import bench
 from .check import check
 from .doctor import doctor
+from .models import generate, perplexity
 from .terminal import note
 
 app = typer.Typer(
@@ -15,7 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (check, bench, doctor):
+for command in (generate, perplexity, check, bench, doctor):
     app.command()(command)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -34,6 +35,12 @@ def say(text: str) -> None:
 
 def note(text: str) -> None:
     _console(stderr=True).print(printable(text), soft_wrap=True)
+
+
+def stream_out(text: str) -> None:
+    """A model's text as it comes. It keeps its lines and tabs, but no other control character."""
+    controls = {c for c in text if unicodedata.category(c) == "Cc"} - {"\n", "\t"}
+    print("".join(printable(c) if c in controls else c for c in text), end="", flush=True)
 
 
 def progress() -> Progress:

@@ -8,12 +8,12 @@ from ..reference import Gpu
 from ..reference.gemm.plans import CHUNK, NARROW_TOKENS, PLAIN_CHUNK_BYTES, STRIP_ROWS, FewRows
 from ..reference.gpu import ceil_div
 from . import boxes
-from .product import OUTPUT, Multiply, Product
+from .product import NO_ENDING, OUTPUT, Multiply, Product
 
 SOURCE = "gemm/few_rows/kernel.cu"
 SOURCES = "128s128sPP8i"
 """The kernels' Sources."""
-_PARAMETERS = f"{SOURCES} {OUTPUT}"
+_PARAMETERS = f"{SOURCES} {OUTPUT} Pf"
 _KIB = 1024
 _LAUNCH_NS = 900  # from the last block's signal until the next kernel has its places
 
@@ -50,6 +50,7 @@ def weight_maps(product: Product, plan: FewRows) -> Callable[[int], bytes]:
 
 def defines(product: Product, plan: FewRows, room: int) -> dict[str, object]:
     return product.defines | {
+        "ENDING": product.ending,
         "PLAN_IS_WIDE": int(plan.tokens > NARROW_TOKENS),
         "PLAN_STRIPS": plan.strips,
         "PLAN_WAYS": plan.ways,
@@ -71,11 +72,12 @@ def prepare(product: Product, plan: FewRows) -> Multiply:
         dependent=True,
     )
     sizes = m, n, k, *_timing(product, plan)
+    no_residual = (0, 0) if product.ending == NO_ENDING.name else ()
     if not gpu.is_hopper:
-        return lambda x, w, output: launch(b"", b"", x, w, *sizes, *output)
+        return lambda x, w, output: launch(b"", b"", x, w, *sizes, *output, *no_residual)
     w_map = weight_maps(product, plan)
     x_map = runtime.tensor_maps_of(boxes.of_chunks(m, k, plan.tokens, plan.ways))
-    return lambda x, w, output: launch(x_map(x), w_map(w), x, w, *sizes, *output)
+    return lambda x, w, output: launch(x_map(x), w_map(w), x, w, *sizes, *output, *no_residual)
 
 
 def _timing(product: Product, plan: FewRows) -> Timing:

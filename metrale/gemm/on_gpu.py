@@ -14,7 +14,7 @@ from ..reference.floats import F32
 from ..reference.gemm import FewRows, plan
 from ..reference.gpu import even_part, round_up
 from . import few_rows, many_rows
-from .product import Multiply, Product
+from .product import NO_ENDING, Ending, Multiply, Product
 
 ROUNDED_X_BYTES = 1 << 28
 """NVFP4 activations are expanded to 16 bits in slabs of at most this size (or of one token)."""
@@ -22,6 +22,15 @@ ROUNDED_X_BYTES = 1 << 28
 _MOST_TOKENS = 1 << 20  # in one launch, for the height of the grid
 _ROW_ALIGNMENT = 8  # values; rows are copied 16 bytes at a time
 _NO_BIAS = (0, 0)
+
+
+def takes_endings(x: Array, w: Array | Tensor) -> bool:
+    """Whether the product is one launch of the few-rows kernel."""
+    (n, k), device = w.shape, arrays.device_of(x)
+    if device is None or k % _ROW_ALIGNMENT or not 0 < (m := x.size // k) <= _MOST_TOKENS:
+        return False
+    cut = plan(m, n, k, nvfp4=isinstance(w, Tensor), gpu=runtime.gpu_of(device))
+    return isinstance(cut, FewRows)
 
 
 def linear(
@@ -33,6 +42,7 @@ def linear(
     shape: tuple[int, ...],
     dtype: np.dtype,
     device: int,
+    ending: Ending = NO_ENDING,
 ) -> Array:
     if 0 in shape:
         return runtime.empty(shape, dtype, device)
@@ -56,12 +66,15 @@ def linear(
     if bias is not None:
         bias = arrays.dense(bias)
         bias_fields = bias.data.ptr, bias.dtype == F32
-    y = arrays.destination(out, shape, dtype, device, plain_x, plain_w, bias)
+    y = arrays.destination(out, shape, dtype, device, plain_x, plain_w, bias, ending.residual)
 
-    m, gpu = y.size // n, runtime.gpu_of(device)
+    m, gpu = y.size // shape[-1], runtime.gpu_of(device)
     if plain_x is not None and rule is None and m <= _MOST_TOKENS:
-        multiply = _prepare(m, m, n, k, dtype, weight_dtype, device, gpu)
-        multiply(plain_x.data.ptr, weights, (y.data.ptr, *w_scale, *NO_SCALE, *bias_fields))
+        fields: tuple[float, ...] = (y.data.ptr, *w_scale, *NO_SCALE, *bias_fields)
+        if ending is not NO_ENDING:
+            fields += (0 if ending.residual is None else ending.residual.data.ptr, ending.factor)
+        multiply = _prepare(m, m, n, k, dtype, weight_dtype, device, gpu, ending.name)
+        multiply(plain_x.data.ptr, weights, fields)
         return y
     size = even_part(m, min(_MOST_TOKENS, max(1, ROUNDED_X_BYTES // (k * dtype.itemsize))))
     for first, slab, x_scale in activations.slabs(x, rule, m, size, dtype, device):
@@ -81,10 +94,11 @@ def _prepare(
     weight_dtype: np.dtype | None,
     device: int,
     gpu: Gpu,
+    ending: str = NO_ENDING.name,
 ) -> Multiply:
     """For some of the m tokens. The plan is that of the whole product, so slabs change no byte."""
     cut = plan(m, n, k, nvfp4=weight_dtype is None, gpu=gpu)
-    product = Product(tokens, n, k, dtype, weight_dtype, device, gpu)
+    product = Product(tokens, n, k, dtype, weight_dtype, device, gpu, ending)
     if isinstance(cut, FewRows):
         return few_rows.prepare(product, cut)
     return many_rows.prepare(product, cut)

@@ -1,19 +1,35 @@
 """What the two GEMM kernels have in common on the host."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import KERNEL_TYPE
+from ..arrays import KERNEL_TYPE, Array
 from ..reference import Gpu
 from ..reference.gemm.plans import PLAIN_CHUNK_BYTES, TILED_CHUNK_BYTES
 
 OUTPUT = "PPiiPiiPi"
 """The kernels' Output: y, the weights' global scale, x's, the bias, and whether that is float32."""
 
-Multiply = Callable[[int, int, tuple[int, ...]], None]
-"""Takes the addresses of x and of the weights, and the fields of the Output."""
+GATED_RUN = 16
+
+Multiply = Callable[[int, int, tuple[Any, ...]], None]
+"""Takes the addresses of x and of the weights, and the fields of the Output.
+
+With an ending, the fields of the Residual follow.
+"""
+
+
+class Ending(NamedTuple):
+    """What the few-rows kernel does with its results, as in kernels/gemm/endings.cuh."""
+
+    name: str = "AS_IT_IS"
+    residual: Array = None
+    factor: float = 1.0
+
+
+NO_ENDING = Ending()
 
 
 class Product(NamedTuple):
@@ -25,6 +41,7 @@ class Product(NamedTuple):
     """None for NVFP4."""
     device: int
     gpu: Gpu
+    ending: str = NO_ENDING.name
 
     @property
     def is_tiled(self) -> bool:

@@ -99,6 +99,11 @@ class Cache:
         return self._known_lengths().copy()
 
     @property
+    def device_lengths(self) -> Array:
+        """The same as an int32 view on the cache's device, which kernels and graphs can read."""
+        return self._storage["requests"][:, LENGTH]
+
+    @property
     def nbytes(self) -> int:
         """The memory that is allocated."""
         return sum(array.nbytes for array in self._storage.values())

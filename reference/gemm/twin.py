@@ -11,7 +11,7 @@ from .. import nvfp4
 from ..floats import BF16, E4M3_VALUES, F32, fma, round_to
 from ..gpu import H100, Gpu, ceil_div
 from ..nvfp4.tensor import BLOCK, Tensor, decode_blocks
-from ..sums import is_exact, tensor_core_dot
+from ..sums import is_exact, kept_decoded, tensor_core_dot
 from .plans import CHUNK, plan
 
 _DECODED_SHRINK = np.float32(128)  # the kernels' decoded weights are this much too small
@@ -74,11 +74,18 @@ def scaled_sums(
     (n, k), order, is_tiled = w.shape, _order(chains), not isinstance(w, np.ndarray)
     multiplier = _scaled(_scaled(np.full(n, _DECODED_SHRINK if is_tiled else 1, F32), w), x)
     addend = np.full(n, -0.0, F32) if bias is None else bias
+
+    def weights_of(part: Any) -> _Tiled | _Plain:
+        return _Tiled(w.codes[part], w.scales[part]) if is_tiled else _Plain(w[part], dtype)
+
+    if (whole := kept_decoded(w, lambda: weights_of(slice(None)).whole())) is not None:
+        sums = _activations(x, tokens, dtype).astype(F32) @ whole.T
+        return (sums * multiplier + addend.astype(F32))[:, outputs]
     y = np.empty((len(tokens), len(outputs)), F32)
     width = max(1, min(_SUMS_AT_ONCE // len(order), _WEIGHTS_AT_ONCE // k))
     for left in range(0, len(outputs), width):
         part = outputs[left : left + width]
-        weights = _Tiled(w.codes[part], w.scales[part]) if is_tiled else _Plain(w[part], dtype)
+        weights = weights_of(part)
         for top in range(0, len(tokens), _TOKENS_AT_ONCE):
             sums = _sums(
                 _activations(x, tokens[top : top + _TOKENS_AT_ONCE], dtype), weights, order

@@ -85,9 +85,16 @@ template <class L, bool X_IS_GATHERED = !HOPPER> struct Consumer {
     }
   }
 
-  // A lane finishes one row. `y` points at that row's output for the block's first token.
-  template <class Terms> DEVICE void finish(Half* y, int y_pitch, Terms terms) const {
-    constexpr int TURNS = ceil_div(L::OWN_TOKENS, L::WAYS);
+  // Calls use(turn, token of the block) for each token that this warp finishes.
+  static constexpr int TURNS = ceil_div(L::OWN_TOKENS, L::WAYS);
+  template <class Use> DEVICE void for_own_tokens(Use use) const {
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++)
+      if (const int own = turn * L::WAYS + way; own < own_tokens(work)) use(turn, i64(own * L::SPLITS + work.split));
+  }
+
+  // A lane finishes one row, and calls store(turn, token, result).
+  template <class Terms, class Store> DEVICE void finish(Terms terms, Store store) const {
     const int place = lane_id() % 8 * 4 + lane_id() / 8;
     float totals[TURNS];
 #pragma unroll
@@ -98,11 +105,6 @@ template <class L, bool X_IS_GATHERED = !HOPPER> struct Consumer {
       for (int part = 0; part < L::SPLITS * L::WAYS; part++)
         if (own < own_tokens(work)) totals[turn] += memory.inbox[part][strip][own][place];
     }
-#pragma unroll
-    for (int turn = 0; turn < TURNS; turn++) {
-      const int own = turn * L::WAYS + way;
-      const i64 token = own * L::SPLITS + work.split;
-      if (own < own_tokens(work)) y[token * y_pitch] = round_to<Half>(terms.apply(totals[turn]));
-    }
+    for_own_tokens([&](int turn, i64 token) { store(turn, token, round_to<Half>(terms.apply(totals[turn]))); });
   }
 };

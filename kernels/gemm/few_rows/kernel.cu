@@ -5,12 +5,19 @@
 // weights into a ring of shared memory, and another copies x. Each other warp multiplies one strip
 // by every WAYS-th chunk. The partial sums are added in the order (split, way); the splits of a
 // strip are one cluster, and exchange them through shared memory.
+#include "gemm/endings.cuh"
 #include "gemm/few_rows/consumers.cuh"
 #include "gemm/few_rows/producers.cuh"
 #include "gemm/output.cuh"
 
 template <int TOKENS>
 using Planned = Layout<ELEMENT, WEIGHTS, TOKENS, PLAN_STRIPS, PLAN_WAYS, PLAN_SPLITS, SHARED_BYTES>;
+
+// In y's shape, if the ENDING is ADDED.
+struct Residual {
+  const ELEMENT* values;
+  float factor;
+};
 
 template <class L> DEVICE Work work_of_block(const Sources& from) {
   const u32 stages = ceil_div(u32(from.columns), L::WAYS * CHUNK), split = blockIdx.x % L::SPLITS;
@@ -22,7 +29,7 @@ template <class L> DEVICE Work work_of_block(const Sources& from) {
           gridDim.y == 1};
 }
 
-template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMENT>& output) {
+template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMENT>& output, const Residual& residual) {
   extern __shared__ __align__(1024) u8 shared_bytes[];
   auto& memory = *reinterpret_cast<typename L::Memory*>(shared_bytes);
   const Work work = work_of_block<L>(from);
@@ -56,6 +63,10 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
   const int row = (work.first_strip + consumer.strip) * STRIP_ROWS + lane_id();
   wait_for_earlier_kernels();
   const auto loaded = output.load(min(row, from.rows - 1));
+  auto place_of = [&](i64 token) { return (work.first_token + token) * from.rows + row; };
+  ELEMENT residuals[Consumer<L>::TURNS];
+  if (ENDING == ADDED && row < from.rows)
+    consumer.for_own_tokens([&](int turn, i64 token) { residuals[turn] = residual.values[place_of(token)]; });
   typename Consumer<L>::Sums sums = {};
   RingPosition at;
   consumer.multiply(sums, addresses, at);
@@ -63,13 +74,21 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
   const RowTerms terms = output.terms(loaded, L::Weights::SHRINK);
   if (L::SPLITS == 1) sync_threads(1, consumers * WARP);
   else memory.sums_landed.wait(0);
-  if (row < from.rows) consumer.finish(output.y + i64(work.first_token) * from.rows + row, from.rows, terms);
+  if (row >= from.rows) return;
+  consumer.finish(terms, [&](int turn, i64 token, ELEMENT result) {
+    if constexpr (ENDING == GATED) {  // every strip is whole: 16 gates, and then their ups
+      const ELEMENT up = {u16(__shfl_down_sync(ALL_LANES, result.bits, WARP / 2))};
+      if (lane_id() < WARP / 2) output.y[(place_of(token) + lane_id()) / 2] = gated(result, up);
+    } else {
+      output.y[place_of(token)] = ENDING == ADDED ? added(result, residual.factor, residuals[turn]) : result;
+    }
+  });
 }
 
-#define ENTRY(tokens)                                                                        \
-  extern "C" __global__ void __launch_bounds__(Planned<tokens>::THREADS, 1 + HOPPER)         \
-      few_rows_##tokens(const __grid_constant__ Sources from, const Output<ELEMENT> output) { \
-    few_rows<Planned<tokens>>(from, output);                                                 \
+#define ENTRY(tokens)                                                                                                 \
+  extern "C" __global__ void __launch_bounds__(Planned<tokens>::THREADS, 1 + HOPPER)                                  \
+      few_rows_##tokens(const __grid_constant__ Sources from, const Output<ELEMENT> output, const Residual residual) { \
+    few_rows<Planned<tokens>>(from, output, residual);                                                                \
   }
 
 // Token counts that share a plan share a compile.

@@ -1,0 +1,239 @@
+"""The two halves of a decoder's layer. On a GPU each is a chain of dependent launches."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from .. import arrays, turboquant
+from ..arrays import FLOATS, Array, Device
+from ..attention import checked_scale
+from ..nvfp4 import Tensor
+from ..reference.floats import BF16, F16, F32
+from . import checks
+from .heads import MAX_HEADS, checked_rope, split_heads
+from .projections import Matrix, Projection, matrix, moved, vector
+from .stages import add, rms_norm
+
+
+class _Block:
+    """A norm, a fused projection that widens, and one that leads back to the residual."""
+
+    def __init__(
+        self, norm: Array, first: Projection, last: Projection, eps: float, factor: float
+    ) -> None:
+        name = f"decode.{type(self).__name__}"
+        self.hidden = first.weight.shape[1]
+        self.eps = checks.epsilon(name, eps)
+        self.factor = arrays.real(f"{name}: factor", factor)
+        norm = arrays.array(f"{name}: norm", norm, FLOATS)
+        self._vectors = {"norm": vector(f"{name}: norm", norm, self.hidden)}
+        self._first, self._last = first, last
+        self._device: Device = None
+
+    @property
+    def device(self) -> str:
+        return arrays.device_name(self._device)
+
+    @property
+    def nbytes(self) -> int:
+        vectors = sum(each.nbytes for each in self._vectors.values() if each is not None)
+        return self._first.nbytes + self._last.nbytes + vectors
+
+    def to(self, device: str) -> Self:
+        block = copy.copy(self)
+        block._device = site = arrays.parse_device(f"decode.{type(self).__name__}: device", device)
+        block._vectors = {name: moved(each, site) for name, each in self._vectors.items()}
+        block._first, block._last = self._first.to(site), self._last.to(site)
+        return block
+
+    def _checked(
+        self, operation: str, x: Array, residual: Array | bool, out: Array
+    ) -> tuple[Array, Array, Array]:
+        x, device = checks.rows(f"{operation}: x", x)
+        arrays.require_device(f"{operation}: x", device, self._device)
+        arrays.require_shape(f"{operation}: x", x.shape, (*x.shape[:-1], self.hidden))
+        for weight in self._first.weight, self._last.weight:
+            if not isinstance(weight, Tensor) and weight.dtype == F16 != x.dtype:
+                raise TypeError(f"{operation}: x has dtype {x.dtype}, but the weights are float16")
+        if residual is None or residual is False:
+            residual = None
+        else:
+            chosen = x if residual is True else residual
+            residual = checks.operand(f"{operation}: residual", chosen, (x.dtype,), x.shape, device)
+        return x, residual, arrays.checked_out(f"{operation}: out", out, x.shape, x.dtype, device)
+
+    def _normed(self, x: Array) -> Array:
+        return rms_norm(x, self._vectors["norm"], eps=self.eps)
+
+    def _finished(self, inner: Array, residual: Array, out: Array) -> Array:
+        if residual is not None:
+            return self._last.added(inner, residual, self.factor, out)
+        y = self._last(inner)
+        if self.factor != 1:
+            y = add(y, arrays.zeros(y.shape, y.dtype, self._device), factor=self.factor)
+        return arrays.deliver(y, out)
+
+
+class Attention(_Block):
+    """The weights of an attention block, on the host until `to` moves them.
+
+    norm: [hidden]. q, k, v: [their heads * head_dim, hidden], of one format. o: the reverse of q.
+    q_norm, k_norm: [head_dim], for an RMSNorm of each head.
+    scale: of the scores; 1 / sqrt(head_dim) by default.
+    factor: multiplies the block's result before the residual is added.
+    """
+
+    def __init__(
+        self,
+        norm: Array,
+        q: Matrix,
+        k: Matrix,
+        v: Matrix,
+        o: Matrix,
+        *,
+        heads: int,
+        q_bias: Array = None,
+        k_bias: Array = None,
+        v_bias: Array = None,
+        o_bias: Array = None,
+        q_norm: Array = None,
+        k_norm: Array = None,
+        eps: float = 1e-6,
+        scale: float | None = None,
+        factor: float = 1.0,
+    ) -> None:
+        name = "decode.Attention"
+        self.heads = arrays.integer(f"{name}: heads", heads, 1, MAX_HEADS)
+        q, k = matrix(f"{name}: q", q), matrix(f"{name}: k", k)
+        width, hidden = q.shape
+        if width % heads or len(k) % (width // heads) or width % len(k):
+            raise ValueError(
+                f"{name}: q has {width} rows and k has {len(k)}; they must be {heads} heads, "
+                "and a number of heads of that size that divides it"
+            )
+        self.head_dim = width // heads
+        self.kv_heads = len(k) // self.head_dim
+        self.scale = checked_scale(name, scale, self.head_dim)
+        arrays.require_shape(f"{name}: k", k.shape, (len(k), hidden))
+        v, o = matrix(f"{name}: v", v, k.shape), matrix(f"{name}: o", o, (hidden, width))
+        qkv = Projection.fused(name, {"q": (q, q_bias), "k": (k, k_bias), "v": (v, v_bias)})
+        super().__init__(norm, qkv, Projection.fused(name, {"o": (o, o_bias)}), eps, factor)
+        for key, value in ("q_norm", q_norm), ("k_norm", k_norm):
+            self._vectors[key] = vector(f"{name}: {key}", value, self.head_dim)
+
+
+class Mlp(_Block):
+    """The weights of a SwiGLU block, on the host until `to` moves them.
+
+    norm: [hidden]. gate, up: [I, hidden], of one format. down: [hidden, I].
+    """
+
+    def __init__(
+        self,
+        norm: Array,
+        gate: Matrix,
+        up: Matrix,
+        down: Matrix,
+        *,
+        gate_bias: Array = None,
+        up_bias: Array = None,
+        down_bias: Array = None,
+        eps: float = 1e-6,
+        factor: float = 1.0,
+    ) -> None:
+        name = "decode.Mlp"
+        gate = matrix(f"{name}: gate", gate)
+        up = matrix(f"{name}: up", up, gate.shape)
+        down = matrix(f"{name}: down", down, gate.shape[::-1])
+        both = Projection.fused(name, {"gate": (gate, gate_bias), "up": (up, up_bias)})
+        last = Projection.fused(name, {"down": (down, down_bias)})
+        super().__init__(norm, both.interleaved(), last, eps, factor)
+
+
+def attention(
+    x: Array,
+    block: Attention,
+    cache: turboquant.Cache,
+    *,
+    rope: Sequence[Array] | None = None,
+    residual: Array | bool = True,
+    out: Array = None,
+) -> Array:
+    """Norm, QKV, RoPE, an append, causal attention, the output projection and the residual.
+
+    x: [batch, tokens, hidden], or [batch, hidden] for one token each.
+    rope: (cos, sin) from `rope_tables`, for the cache's capacity. A token's position is its place
+        in the cache.
+    residual: True for x, another array, or None.
+    """
+    name = "decode.attention"
+    _require(f"{name}: block", block, Attention)
+    _require(f"{name}: cache", cache, turboquant.Cache)
+    x, residual, out = block._checked(name, x, residual, out)
+    arrays.require_device(f"{name}: cache", cache._device, block._device)
+    sizes = cache.batch, cache.kv_heads, cache.head_dim
+    if x.ndim not in (2, 3) or sizes != (len(x), block.kv_heads, block.head_dim):
+        raise ValueError(
+            f"{name}: the cache's batch, kv_heads and head_dim are {sizes}, but x has shape "
+            f"{x.shape} and the block has {block.kv_heads} KV heads of {block.head_dim}"
+        )
+    if rope is not None:
+        rope = checked_rope(name, rope, block.head_dim, block._device)
+        if len(rope[0]) < cache.capacity:
+            raise ValueError(
+                f"{name}: rope has {len(rope[0])} positions, "
+                f"but the cache has room for {cache.capacity}"
+            )
+
+    qkv = block._first(block._normed(x))
+    q, k, v = split_heads(
+        qkv if x.ndim == 3 else qkv[:, None],
+        block.heads,
+        block.kv_heads,
+        rope=rope,
+        starts=None if rope is None else cache.device_lengths,
+        q_norm=block._vectors["q_norm"],
+        k_norm=block._vectors["k_norm"],
+        eps=block.eps,
+    )
+    heads = turboquant.attend(q, cache, k=k, v=v, scale=block.scale)
+    width = block.heads * block.head_dim
+    return block._finished(heads.reshape(*x.shape[:-1], width), residual, out)
+
+
+def mlp(x: Array, block: Mlp, *, residual: Array | bool = True, out: Array = None) -> Array:
+    """down(silu(gate(n)) * up(n)) plus the residual, where n is the norm of x [..., hidden]."""
+    _require("decode.mlp: block", block, Mlp)
+    x, residual, out = block._checked("decode.mlp", x, residual, out)
+    return block._finished(block._first.gated(block._normed(x)), residual, out)
+
+
+def from_head_major(
+    wq: Array, wk: Array, wv: Array, wo: Array, *, hidden: int, head_dim: int
+) -> tuple[np.ndarray, ...]:
+    """The BF16 q, k, v and o of `Attention`, from arrays whose last two axes may be padded.
+
+    wq, wk, wv: [their heads, head_dim, hidden]. wo: [heads, hidden, head_dim].
+    """
+    name = "decode.from_head_major"
+    hidden = arrays.integer(f"{name}: hidden", hidden, 1, 1 << 28)
+    head_dim = arrays.integer(f"{name}: head_dim", head_dim, 1, 1 << 28)
+
+    def unpadded(key: str, value: Array, rows: int, columns: int) -> np.ndarray:
+        found = arrays.moved(arrays.array(f"{name}: {key}", value, FLOATS), None)
+        if found.ndim != 3 or found.shape[1] < rows or found.shape[2] < columns:
+            raise ValueError(
+                f"{name}: {key} has shape {found.shape}; it needs (_, {rows}, {columns}) or more"
+            )
+        return found[:, :rows, :columns].astype(F32).astype(BF16)
+
+    inputs = {"wq": wq, "wk": wk, "wv": wv}
+    q, k, v = (unpadded(*pair, head_dim, hidden).reshape(-1, hidden) for pair in inputs.items())
+    return q, k, v, unpadded("wo", wo, hidden, head_dim).swapaxes(0, 1).reshape(hidden, -1)
+
+
+def _require(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is a {arrays.type_name(value)}; it must be a {kind.__name__}")

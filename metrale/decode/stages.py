@@ -1,0 +1,85 @@
+"""The stages that work along each token's row."""
+
+from .. import arrays, reference, runtime
+from ..arrays import FLOATS, HALVES, INDEX_TYPES, Array
+from . import checks, kernels
+
+MAX_NORM_WIDTH = 1 << 15
+
+
+def rms_norm(x: Array, weight: Array, *, eps: float = 1e-6, out: Array = None) -> Array:
+    """x / sqrt(mean(x^2) + eps) * weight along the last axis, rounded once to x's dtype."""
+    name = "decode.rms_norm"
+    x, device = checks.rows(f"{name}: x", x)
+    width = arrays.integer(f"{name}: the width of x", x.shape[-1], 1, MAX_NORM_WIDTH)
+    weight = checks.operand(f"{name}: weight", weight, FLOATS, (width,), device)
+    eps = checks.epsilon(name, eps)
+    out = arrays.checked_out(f"{name}: out", out, x.shape, x.dtype, device)
+    if device is None:
+        return arrays.deliver(reference.decode.rms_norm(x, weight, eps=eps), out)
+    x = arrays.dense(x)
+    y = arrays.destination(out, x.shape, x.dtype, device, x, weight)
+    if y.size:
+        gpu = runtime.gpu_of(device)
+        launch = kernels.norm(y.size // width, width, x.dtype, weight.dtype, device, gpu)
+        launch(y.data.ptr, x.data.ptr, weight.data.ptr, eps)
+    return arrays.deliver(y, out)
+
+
+def add(x: Array, residual: Array, *, factor: float = 1.0, out: Array = None) -> Array:
+    """x * factor + residual, in float32."""
+    name = "decode.add"
+    x, device = checks.rows(f"{name}: x", x)
+    residual = checks.operand(f"{name}: residual", residual, (x.dtype,), x.shape, device)
+    factor = arrays.real(f"{name}: factor", factor)
+    out = arrays.checked_out(f"{name}: out", out, x.shape, x.dtype, device)
+    if device is None:
+        return arrays.deliver(reference.decode.add(x, residual, factor=factor), out)
+    return _filled("add", x.shape, out, [arrays.dense(x), residual], factor)
+
+
+def gate(x: Array, *, run: int | None = None, out: Array = None) -> Array:
+    """silu(gates) * ups, [..., I], from x [..., 2 I].
+
+    run: a row of x has so many gates, then their ups, and so on. By default all gates come first.
+    """
+    name = "decode.gate"
+    x, device = checks.rows(f"{name}: x", x)
+    width = x.shape[-1] // 2
+    run = max(width, 1) if run is None else arrays.integer(f"{name}: run", run, 1, 1 << 30)
+    if x.shape[-1] % (2 * run):
+        raise ValueError(f"{name}: x has shape {x.shape}; its rows must be whole runs of 2 x {run}")
+    shape = (*x.shape[:-1], width)
+    out = arrays.checked_out(f"{name}: out", out, shape, x.dtype, device)
+    if device is None:
+        return arrays.deliver(reference.decode.gate(x, run=run), out)
+    return _filled("gate", shape, out, [arrays.dense(x)], run)
+
+
+def embed(ids: Array, table: Array, *, factor: float = 1.0, out: Array = None) -> Array:
+    """table[ids] * factor. An id outside the table gives zeros."""
+    name = "decode.embed"
+    table = arrays.array(f"{name}: table", table, HALVES, 2)
+    arrays.require_shape(f"{name}: table", table.shape, table.shape[-2:])
+    ids, device = arrays.array(f"{name}: ids", ids, INDEX_TYPES), arrays.device_of(table)
+    arrays.require_device(f"{name}: ids", arrays.device_of(ids), device)
+    checks.require_few(f"{name}: the result", ids.size * table.shape[1])
+    factor, shape = arrays.real(f"{name}: factor", factor), (*ids.shape, table.shape[1])
+    out = arrays.checked_out(f"{name}: out", out, shape, table.dtype, device)
+    if device is None:
+        return arrays.deliver(reference.decode.embed(ids, table, factor=factor), out)
+    inputs = [arrays.dense(table), arrays.saturated_int32s(ids)]
+    return _filled("embed", shape, out, inputs, min(len(table), (1 << 31) - 1), factor)
+
+
+def _filled(
+    entry: str, shape: tuple[int, ...], out: Array, inputs: list[Array], *numbers: float
+) -> Array:
+    """Runs a kernel of values.cu. The result has the dtype of the first input."""
+    dtype, device = inputs[0].dtype, inputs[0].data.device_id
+    y = arrays.destination(out, shape, dtype, device, *inputs)
+    if y.size:
+        columns, gpu = shape[-1], runtime.gpu_of(device)
+        launch = kernels.values(entry, y.size // columns, columns, dtype, device, gpu)
+        launch(y.data.ptr, columns, *(array.data.ptr for array in inputs), *numbers)
+    return arrays.deliver(y, out)

@@ -1,0 +1,195 @@
+"""The decoder, written on the public operations."""
+
+import copy
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from .. import arrays, decode, gemm, moe, reference, runtime, turboquant
+from ..arrays import INT32, Array
+from ..decode.sampling import checked_options
+from ..interop import view_of
+from ..reference.floats import F32
+from .config import Config
+from .steps import repeated
+
+KV_BITS: dict[str, int | str] = {"bf16": 16, "4bit": 4, "3bit": 3, "2bit": 2, "qjl": "qjl"}
+CHUNK_TOKENS = 1024
+"""A prompt goes through the layers in chunks of this size."""
+
+Ids = Sequence[int] | np.ndarray
+
+
+class Mixture(NamedTuple):
+    norm: Array
+    router: Array
+    experts: moe.Experts
+
+
+class Layer(NamedTuple):
+    attention: decode.Attention
+    mlp: decode.Mlp | Mixture
+
+
+class Weights(NamedTuple):
+    embedding: Array
+    layers: list[Layer]
+    norm: Array
+    head: Array
+    is_quantized: bool
+
+
+class _Context(NamedTuple):
+    caches: list[turboquant.Cache]
+    rope: tuple[Array, Array]
+
+
+def checked_kv(operation: str, kv: object) -> str:
+    if not isinstance(kv, str) or kv not in KV_BITS:
+        raise ValueError(f"{operation}: kv is {kv!r}; it must be one of {', '.join(KV_BITS)}")
+    return kv
+
+
+class Model:
+    """Made by `load`. Each call has caches of its own, so calls do not affect one another."""
+
+    def __init__(
+        self, config: Config, weights: Weights, kv: str, stop_ids: Collection[int] = ()
+    ) -> None:
+        self.config, self.weights, self.kv, self.stop_ids = config, weights, kv, frozenset(stop_ids)
+        self._device = arrays.device_of(weights.embedding)
+        self._decoded = reference.sums.Decoded()
+
+    @property
+    def device(self) -> str:
+        return arrays.device_name(self._device)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.weights.is_quantized
+
+    def __repr__(self) -> str:
+        config = self.config
+        return f"<Model: {config.family}, {config.layers} layers, kv={self.kv!r}, on {self.device}>"
+
+    def with_kv(self, kv: str) -> Self:
+        """The same weights with another cache."""
+        other = copy.copy(self)
+        other.kv = checked_kv("Model.with_kv", kv)
+        return other
+
+    def logits(self, ids: Ids) -> np.ndarray:
+        """float32 [tokens, vocabulary] on the host: the scores of the token after each."""
+        return np.concatenate(list(self.logits_in_chunks(ids)))
+
+    def logits_in_chunks(self, ids: Ids) -> Iterator[np.ndarray]:
+        """The same rows, CHUNK_TOKENS at a time."""
+        prompt = self._checked("Model.logits", ids, 0)
+        context = self._context(len(prompt))
+        for chunk in self._chunks(prompt):
+            with self._running():
+                scores = arrays.moved(self._scores(self._hidden(chunk, context)), None)
+            yield scores[0].astype(F32) / np.float32(self.config.logits_divisor)
+
+    def generate(self, ids: Ids, *, max_tokens: int = 128, **options: Any) -> list[int]:
+        """The new ids, up to and including a stop id. The options are those of `stream`."""
+        return list(self.stream(ids, max_tokens=max_tokens, **options))
+
+    def stream(
+        self,
+        ids: Ids,
+        *,
+        max_tokens: int = 128,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        stop_ids: Collection[int] | None = None,
+    ) -> Iterator[int]:
+        """Each new id as it is chosen, as `decode.sample` chooses."""
+        name = "Model.generate"
+        max_tokens = arrays.integer(f"{name}: max_tokens", max_tokens, 0, 1 << 30)
+        temperature, top_k, top_p, seed = checked_options(name, temperature, top_k, top_p, seed)
+        prompt = self._checked(name, ids, max_tokens)
+        context = self._context(len(prompt) + max_tokens)
+        token = arrays.zeros((1,), INT32, self._device)
+
+        def advance(tokens: Array) -> None:
+            with self._running():
+                last = self._hidden(tokens, context)[:, -1]
+                decode.sample(
+                    self._scores(last),
+                    temperature=temperature * self.config.logits_divisor,
+                    top_k=top_k,
+                    top_p=top_p,
+                    seed=seed,
+                    positions=context.caches[0].device_lengths,
+                    out=token,
+                )
+
+        def chosen() -> Iterator[int]:
+            for chunk in self._chunks(prompt):
+                advance(chunk)
+            for new in repeated(lambda: advance(token[None]), token, max_tokens):
+                yield new
+                if new in (self.stop_ids if stop_ids is None else stop_ids):
+                    return
+
+        return chosen()
+
+    def _hidden(self, ids: Array, context: _Context) -> Array:
+        x = decode.embed(ids, self.weights.embedding, factor=self.config.embedding_factor)
+        for (attention, mlp), cache in zip(self.weights.layers, context.caches, strict=True):
+            x = decode.attention(x, attention, cache, rope=context.rope)
+            x = decode.mlp(x, mlp) if isinstance(mlp, decode.Mlp) else self._mixed(x, mlp)
+        return x
+
+    def _mixed(self, x: Array, mixture: Mixture) -> Array:
+        config = self.config
+        normed = decode.rms_norm(x, mixture.norm, eps=config.eps)
+        logits = gemm.linear(normed, mixture.router)
+        chosen = moe.route(logits, config.top_k, normalize=config.normalizes_top_k)
+        y = moe.forward(normed, mixture.experts, *chosen)
+        return decode.add(y, x, factor=config.residual_factor)
+
+    def _scores(self, x: Array) -> Array:
+        normed = decode.rms_norm(x, self.weights.norm, eps=self.config.eps)
+        return gemm.linear(normed, self.weights.head)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with runtime.on_device(self._device), reference.sums.blas_by_default(self._decoded):
+            yield
+
+    def _context(self, capacity: int) -> _Context:
+        config, bits, device = self.config, KV_BITS[self.kv], self.device
+        sizes = 1, config.kv_heads, config.head_dim, capacity
+        caches = [
+            turboquant.Cache(*sizes, bits=bits, layer=layer, device=device)
+            for layer in range(config.layers)
+        ]
+        theta, scaling = config.rope_theta, config.rope_scaling
+        rope = decode.rope_tables(capacity, sizes[2], theta=theta, scaling=scaling, device=device)
+        return _Context(caches, rope)
+
+    def _chunks(self, prompt: np.ndarray) -> Iterator[Array]:
+        for first in range(0, len(prompt), CHUNK_TOKENS):
+            yield arrays.moved(prompt[None, first : first + CHUNK_TOKENS], self._device)
+
+    def _checked(self, operation: str, ids: Ids, more: int) -> np.ndarray:
+        view = view_of(ids)
+        found = np.asarray(ids) if view is None else arrays.moved(view, None)
+        if found.ndim != 1 or not len(found) or found.dtype.kind not in "iu":
+            raise ValueError(f"{operation}: ids must be a list of one or more integers")
+        if len(outside := found[(found < 0) | (found >= self.config.vocabulary)]):
+            raise ValueError(
+                f"{operation}: ids has {outside[0]}; the vocabulary is {self.config.vocabulary}"
+            )
+        if len(found) + more > self.config.max_positions:
+            raise ValueError(
+                f"{operation}: {len(found)} tokens and {more} new ones are more than the "
+                f"model's {self.config.max_positions} positions"
+            )
+        return found.astype(INT32)

@@ -1,0 +1,81 @@
+"""Between text and a model's ids."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import NoReturn
+
+from .. import checkpoints
+from ..checkpoints import CheckpointError
+
+_VOCABULARY, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+
+
+class Tokenizer:
+    """The tokenizer.json and the chat template of a folder, or of a model on the hub."""
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        import tokenizers  # slow to import
+
+        folder = checkpoints.folder_with(source, _VOCABULARY, _SETTINGS, _TEMPLATE)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(
+                (folder / _VOCABULARY).read_text("utf-8-sig")
+            )
+        except Exception as error:  # the library raises nothing narrower
+            raise CheckpointError(f"{folder / _VOCABULARY} cannot be read: {error}") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        settings = checkpoints.settings(folder, _SETTINGS)[_SETTINGS]
+        self._special_tokens = {
+            key: value.get("content") if isinstance(value, dict) else value
+            for key, value in settings.items()
+            if key.endswith("_token")
+        }
+        template = settings.get("chat_template")
+        if (folder / _TEMPLATE).exists():
+            template = (folder / _TEMPLATE).read_text("utf-8-sig")
+        self.template = template if isinstance(template, str) else None
+
+    def encode(self, text: str) -> list[int]:
+        """With the special tokens that the model puts around any text."""
+        return self._tokenizer.encode(text).ids
+
+    def chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """The prompt for a reply to messages, each with a "role" and a "content"."""
+        from jinja2 import TemplateError, sandbox
+
+        def refuse(reason: str) -> NoReturn:
+            raise TemplateError(reason)
+
+        if self.template is None:
+            raise CheckpointError("the model has no chat template")
+        environment = sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = lambda value, indent=None: json.dumps(
+            value, ensure_ascii=False, indent=indent
+        )
+        try:
+            text = environment.from_string(self.template).render(
+                messages=messages,
+                add_generation_prompt=True,
+                raise_exception=refuse,
+                strftime_now=datetime.now().strftime,
+                **self._special_tokens,
+            )
+        except (TemplateError, TypeError, OverflowError) as error:
+            raise CheckpointError(f"the model's chat template failed: {error}") from error
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Without the special tokens."""
+        return self._tokenizer.decode(list(ids))
+
+    def pieces(self, ids: Iterable[int]) -> Iterator[str]:
+        """The same as the ids come, with a piece for each. A character may span several ids."""
+        from tokenizers.decoders import DecodeStream
+
+        stream = DecodeStream(skip_special_tokens=True)
+        return (stream.step(self._tokenizer, id_) or "" for id_ in ids)

@@ -1,0 +1,132 @@
+"""The stages of a decoder between its products and its attention, as in kernels/decode."""
+
+import numpy as np
+
+from .attention import sum_across
+from .elementary import LOG2_E, exp2_of_negative, sigmoid
+from .floats import F32, padded, round_to
+from .gpu import ceil_div, round_up
+
+NORM_PIECE = 8
+_MASK = (1 << 64) - 1
+
+
+def norm_threads(width: int) -> int:
+    return min(max(1 << (ceil_div(width, NORM_PIECE) - 1).bit_length(), 32), 512)
+
+
+def _in_rounds(values: np.ndarray, sharers: int) -> np.ndarray:
+    """The sum over the last axis, if so many threads take its items in turn."""
+    values = padded(values, round_up(values.shape[-1], sharers))
+    rounds = values.reshape(*values.shape[:-1], values.shape[-1] // sharers, sharers)
+    return sum_across(np.add.accumulate(rounds, axis=-2)[..., -1, :])
+
+
+def _normed(x: np.ndarray, squares: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
+    factor = 1 / np.sqrt(squares / np.float32(x.shape[-1]) + np.float32(eps))
+    return x * factor[..., None] * weight.astype(F32)
+
+
+@np.errstate(all="ignore")
+def rms_norm(x: np.ndarray, weight: np.ndarray, *, eps: float = 1e-6) -> np.ndarray:
+    values, pieces = x.astype(F32), ceil_div(x.shape[-1], NORM_PIECE)
+    squares = padded(values * values, pieces * NORM_PIECE).reshape(
+        *x.shape[:-1], pieces, NORM_PIECE
+    )
+    total = _in_rounds(sum_across(squares), norm_threads(x.shape[-1]))
+    return round_to(_normed(values, total, weight, eps), x.dtype)
+
+
+@np.errstate(all="ignore")
+def split_heads(
+    qkv: np.ndarray,
+    heads: int,
+    kv_heads: int,
+    *,
+    rope: tuple[np.ndarray, np.ndarray] | None = None,
+    starts: np.ndarray | None = None,
+    q_norm: np.ndarray | None = None,
+    k_norm: np.ndarray | None = None,
+    eps: float = 1e-6,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    (batch, tokens, width), count = qkv.shape, heads + 2 * kv_heads
+    x = qkv.astype(F32).reshape(batch, tokens, count, width // count)
+    half = ceil_div(x.shape[-1], 2)
+    q, k, v = np.split(x, [heads, heads + kv_heads], axis=2)
+    for part, weight in (q, q_norm), (k, k_norm):
+        if weight is not None:
+            squares = padded(part * part, 2 * half)
+            total = _in_rounds(squares[..., :half] + squares[..., half:], 32)
+            part[...] = _normed(part, total, weight, eps)
+    if rope is not None and starts is not None:
+        positions = starts.astype(np.int64)[:, None] + np.arange(tokens)
+        is_known = (positions >= 0) & (positions < len(rope[0]))
+        cos, sin = np.full((2, batch, tokens, 1, half), np.nan, F32)
+        cos[is_known], sin[is_known] = (table[positions[is_known], None] for table in rope)
+        low, high = np.split(x[:, :, : heads + kv_heads], 2, axis=-1)
+        low[...], high[...] = low * cos - high * sin, high * cos + low * sin
+    return round_to(q, qkv.dtype), round_to(k, qkv.dtype), round_to(v, qkv.dtype)
+
+
+@np.errstate(all="ignore")
+def add(x: np.ndarray, residual: np.ndarray, *, factor: float = 1.0) -> np.ndarray:
+    return round_to(x.astype(F32) * np.float32(factor) + residual.astype(F32), x.dtype)
+
+
+@np.errstate(all="ignore")
+def gate(x: np.ndarray, *, run: int | None = None) -> np.ndarray:
+    width = x.shape[-1] // 2
+    run = run or max(width, 1)
+    runs = x.astype(F32).reshape(*x.shape[:-1], width // run, 2, run)
+    gates, ups = runs[..., 0, :], runs[..., 1, :]
+    return round_to(gates * sigmoid(gates) * ups, x.dtype).reshape(*x.shape[:-1], width)
+
+
+@np.errstate(all="ignore")
+def embed(ids: np.ndarray, table: np.ndarray, *, factor: float = 1.0) -> np.ndarray:
+    rows, is_known = np.zeros((*ids.shape, table.shape[1]), F32), (ids >= 0) & (ids < len(table))
+    rows[is_known] = table[ids[is_known]].astype(F32) * np.float32(factor)
+    return round_to(rows, table.dtype)
+
+
+def sampling_numbers(temperature: float, top_p: float) -> tuple[np.float32, int]:
+    """The kernel's factor and its top p. A temperature too low for float32 takes the best."""
+    factor = np.float32(0) if temperature < 1e-30 else LOG2_E / np.float32(temperature)
+    return factor, 0 if top_p == 1 else max(int(top_p * 2**64), 1)
+
+
+def _mixed(state: int) -> int:
+    state = state + 0x9E3779B97F4A7C15 & _MASK
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
+    return state ^ state >> 31
+
+
+@np.errstate(all="ignore")
+def sample(
+    logits: np.ndarray,
+    *,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    seed: int = 0,
+    positions: np.ndarray | None = None,
+) -> np.ndarray:
+    factor, share = sampling_numbers(temperature, top_p)
+    ids = np.empty(logits.shape[:-1], np.int32)
+    for number, row in enumerate(np.ndindex(ids.shape)):
+        values = logits[row].astype(F32)
+        ids[row] = best = np.argmax(values == np.fmax.reduce(values))
+        if not factor or not np.isfinite(values[best]):
+            continue
+        weights = np.nan_to_num(exp2_of_negative((values - values[best]) * factor) * 2.0**40)
+        weights, order = weights.astype(np.int64), np.argsort(-values)
+        if 0 < top_k < len(values):
+            weights[values < values[order[top_k - 1]]] = 0
+        if share:
+            goal = (int(weights.sum()) * share >> 64) + 1
+            weights[values < values[order[np.searchsorted(weights[order].cumsum(), goal)]]] = 0
+        position = 0 if positions is None else int(positions[row]) & 0xFFFFFFFF
+        draw = _mixed(_mixed(seed) + (number << 32 | position) & _MASK)
+        ids[row] = np.searchsorted(weights.cumsum(), int(weights.sum()) * draw >> 64, "right")
+    return ids
