@@ -13,7 +13,7 @@ from ..nvfp4 import Tensor
 from ..reference.floats import BF16, F16, F32
 from . import checks
 from .heads import MAX_HEADS, checked_rope, split_heads
-from .projections import Matrix, Projection, matrix, moved, vector
+from .projections import UNEVEN_BYTES, Matrix, Projection, matrix, moved, vector
 from .stages import add, rms_norm
 
 
@@ -29,7 +29,8 @@ class _Block:
         self.factor = arrays.real(f"{name}: factor", factor)
         norm = arrays.array(f"{name}: norm", norm, FLOATS)
         self._vectors = {"norm": vector(f"{name}: norm", norm, self.hidden)}
-        self._first, self._last = first, last
+        self._first = first._replace(extra_bytes=UNEVEN_BYTES)
+        self._last = last._replace(extra_bytes=-UNEVEN_BYTES)
         self._device: Device = None
 
     @property

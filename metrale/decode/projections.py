@@ -15,6 +15,9 @@ from . import stages
 
 Matrix = Array | Tensor
 
+UNEVEN_BYTES = 2048
+"""A block's first product takes so much more than half an SM, and its last so much less."""
+
 
 def moved(value: Matrix, device: Device) -> Matrix:
     if isinstance(value, Tensor):
@@ -34,6 +37,7 @@ def vector(name: str, value: object, size: int) -> Array:
 class Projection(NamedTuple):
     weight: Matrix
     bias: Array
+    extra_bytes: int = 0
 
     @classmethod
     def fused(cls, operation: str, parts: Mapping[str, tuple[Matrix, Array]]) -> "Projection":
@@ -58,26 +62,29 @@ class Projection(NamedTuple):
         if isinstance(w, Tensor):
             w = Tensor(w.codes[order], w.scales[order], w.global_scale[order], divides=w.divides)
         bias = None if self.bias is None else self.bias[order]
-        return Projection(w if isinstance(w, Tensor) else w[order], bias)
+        return Projection(w if isinstance(w, Tensor) else w[order], bias, self.extra_bytes)
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self if part is not None)
+        return sum(part.nbytes for part in self[:2] if part is not None)
 
     def to(self, device: Device) -> "Projection":
-        return Projection(moved(self.weight, device), moved(self.bias, device))
+        return Projection(moved(self.weight, device), moved(self.bias, device), self.extra_bytes)
 
     def __call__(self, x: Array) -> Array:
+        if on_gpu.takes_endings(x, self.weight):
+            return self._ended(x, Ending(extra_bytes=self.extra_bytes), len(self.weight))
         return gemm.linear(x, self.weight, bias=self.bias)
 
     def added(self, x: Array, residual: Array, factor: float, out: Array) -> Array:
         if on_gpu.takes_endings(x, self.weight):
-            return self._ended(x, Ending("ADDED", residual, factor), residual.shape, out)
+            ending = Ending("ADDED", self.extra_bytes, residual, factor)
+            return self._ended(x, ending, len(self.weight), out)
         return stages.add(self(x), residual, factor=factor, out=out)
 
     def gated(self, x: Array) -> Array:
         if self._run == GATED_RUN and on_gpu.takes_endings(x, self.weight):
-            return self._ended(x, Ending("GATED"), (*x.shape[:-1], len(self.weight) // 2), None)
+            return self._ended(x, Ending("GATED", self.extra_bytes), len(self.weight) // 2)
         return stages.gate(self(x), run=self._run)
 
     @property
@@ -85,8 +92,8 @@ class Projection(NamedTuple):
         width = len(self.weight) // 2
         return width if width % GATED_RUN else GATED_RUN
 
-    def _ended(self, x: Array, ending: Ending, shape: tuple[int, ...], out: Array) -> Array:
-        device = x.data.device_id
+    def _ended(self, x: Array, ending: Ending, width: int, out: Array = None) -> Array:
+        device, shape = x.data.device_id, (*x.shape[:-1], width)
         y = on_gpu.linear(x, self.weight, self.bias, None, out, shape, x.dtype, device, ending)
         return arrays.deliver(y, out)
 

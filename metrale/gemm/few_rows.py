@@ -61,13 +61,14 @@ def defines(product: Product, plan: FewRows, room: int) -> dict[str, object]:
 
 def prepare(product: Product, plan: FewRows) -> Multiply:
     m, n, k, device, gpu = product.m, product.n, product.k, product.device, product.gpu
-    room = room_on(product)
+    extra = product.extra_bytes if gpu.is_hopper and plan.blocks(n) <= gpu.sms else 0
+    room = room_on(product) + min(extra, 0)
     name = f"few_rows_{plan.tokens}"
     launch = runtime.Launch(
         runtime.kernel(SOURCE, name, _PARAMETERS, device, **defines(product, plan, room)),
         (plan.blocks(n), ceil_div(m, plan.tokens)),
         (plan.strips * plan.ways + 2) * 32,
-        shared_bytes=room,
+        shared_bytes=room + max(extra, 0),
         cluster=plan.splits,
         dependent=True,
     )

@@ -71,9 +71,9 @@ def linear(
     m, gpu = y.size // shape[-1], runtime.gpu_of(device)
     if plain_x is not None and rule is None and m <= _MOST_TOKENS:
         fields: tuple[float, ...] = (y.data.ptr, *w_scale, *NO_SCALE, *bias_fields)
-        if ending is not NO_ENDING:
+        if ending.name != NO_ENDING.name:
             fields += (0 if ending.residual is None else ending.residual.data.ptr, ending.factor)
-        multiply = _prepare(m, m, n, k, dtype, weight_dtype, device, gpu, ending.name)
+        multiply = _prepare(m, m, n, k, dtype, weight_dtype, device, gpu, *ending[:2])
         multiply(plain_x.data.ptr, weights, fields)
         return y
     size = even_part(m, min(_MOST_TOKENS, max(1, ROUNDED_X_BYTES // (k * dtype.itemsize))))
@@ -95,10 +95,11 @@ def _prepare(
     device: int,
     gpu: Gpu,
     ending: str = NO_ENDING.name,
+    extra_bytes: int = 0,
 ) -> Multiply:
     """For some of the m tokens. The plan is that of the whole product, so slabs change no byte."""
     cut = plan(m, n, k, nvfp4=weight_dtype is None, gpu=gpu)
-    product = Product(tokens, n, k, dtype, weight_dtype, device, gpu, ending)
+    product = Product(tokens, n, k, dtype, weight_dtype, device, gpu, ending, extra_bytes)
     if isinstance(cut, FewRows):
         return few_rows.prepare(product, cut)
     return many_rows.prepare(product, cut)

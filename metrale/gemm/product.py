@@ -17,14 +17,17 @@ GATED_RUN = 16
 Multiply = Callable[[int, int, tuple[Any, ...]], None]
 """Takes the addresses of x and of the weights, and the fields of the Output.
 
-With an ending, the fields of the Residual follow.
+For the few-rows kernel, the fields of the Residual may follow.
 """
 
 
 class Ending(NamedTuple):
-    """What the few-rows kernel does with its results, as in kernels/gemm/endings.cuh."""
+    """What the few-rows kernel does with its results, and how it shares an SM with the next."""
 
     name: str = "AS_IT_IS"
+    """As in kernels/gemm/endings.cuh."""
+    extra_bytes: int = 0
+    """Of shared memory, beyond half an SM's. With any, no SM is given two of the blocks."""
     residual: Array = None
     factor: float = 1.0
 
@@ -42,6 +45,7 @@ class Product(NamedTuple):
     device: int
     gpu: Gpu
     ending: str = NO_ENDING.name
+    extra_bytes: int = 0
 
     @property
     def is_tiled(self) -> bool:
