@@ -80,13 +80,16 @@ def test_generating_follows_the_logits_and_stops(device, tmp_path, monkeypatch):
     [
         ({"model_type": "gemma"}, "model_type is 'gemma'"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ({"layer_types": ["sliding_attention"]}, "sliding_attention"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"num_hidden_layers": 1}, r"layers\.1.* is no part"),
         ({"num_hidden_layers": 3}, r"layers\.2.* is missing"),
         ({"num_key_value_heads": 2}, "k_proj has shape"),
+        ({"is_causal": False}, "is_causal"),
+        ({"head_dim": 16}, "head_dim is 16"),
+        ({"tensors": {"model.layers.0.self_attn.q_proj.bias": [96]}}, "bias is no part"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"tensors": {"model.layers.0.self_attn.sinks": [2]}}, "sinks is no part"),
     ],
@@ -94,6 +97,29 @@ def test_generating_follows_the_logits_and_stops(device, tmp_path, monkeypatch):
 def test_what_is_not_implemented_is_refused(tmp_path, changes, words):
     with pytest.raises(CheckpointError, match=words):
         models.load(tiny(tmp_path, "qwen3", **changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3", {"tie_word_embeddings": True}),  # but the head is stored, and differs
+        (
+            "qwen3",
+            {"use_sliding_window": True, "tensors": {"model.layers.0.self_attn.k_scale": [1]}},
+        ),
+        (
+            "qwen2",
+            {
+                "rope_scaling": {"type": "yarn", "factor": 4, "finetuned": True},
+                "rope_theta": 100,
+                "original_max_position_embeddings": 16,
+            },
+        ),
+    ],
+)
+def test_other_ways_to_describe_a_model(tmp_path, family, changes):
+    model = models.load(tiny(tmp_path, family, **changes), weights="bf16")
+    assert relative_error(model.logits(IDS), RECORDED[family]) < BF16_ACTIVATIONS
 
 
 def test_bad_ids_are_refused(tmp_path):
@@ -127,6 +153,17 @@ def test_a_chat_template_runs_in_a_sandbox(chat_model):
     (chat_model / "chat_template.jinja").write_text("{{ messages.__class__.__name__ }}")
     with pytest.raises(CheckpointError, match="unsafe"):
         models.Tokenizer(chat_model).chat(messages)
+
+
+def test_named_templates_and_special_tokens_in_their_own_file(chat_model):
+    template = "{% if tools is none %}{% generation %}{{ eos_token }}{% endgeneration %}{% endif %}"
+    named = [{"name": "tool_use", "template": "w7"}, {"name": "default", "template": template}]
+    (chat_model / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    (chat_model / "special_tokens_map.json").write_text('{"eos_token": "w2"}', "utf-8-sig")
+    tokenizer = models.Tokenizer(chat_model)
+    assert tokenizer.chat([]) == [2]
+    with pytest.raises(ValueError, match="not valid UTF-8"):
+        tokenizer.encode("caf\udce9")
 
 
 def test_the_generate_command(device, chat_model):

@@ -49,6 +49,8 @@ def generate(
         raise ValueError("--system needs a chat template")
     else:
         ids = tokenizer.encode(prompt)
+    if not ids:
+        raise ValueError("the prompt is empty")
     loaded = models.load(model, weights=weights, kv=kv, device=_chosen(device))
     new = loaded.stream(
         ids, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
@@ -74,7 +76,9 @@ def generate(
 def perplexity(
     file: Annotated[Path, typer.Argument(help="UTF-8 text.", show_default=False)],
     model: ModelName = DEFAULT_MODEL,
-    tokens: Annotated[int, typer.Option(min=2, help="From the start of the file.")] = 1024,
+    tokens: Annotated[
+        int, typer.Option(min=2, max=1 << 22, help="From the start of the file.")
+    ] = 1024,
     formats: Annotated[
         list[str] | None,
         typer.Option("--format", help="WEIGHTS/KV, such as nvfp4/4bit. May be repeated."),

@@ -52,6 +52,9 @@ def _checked(scaling: object) -> tuple[str, dict[str, float]]:
     if not isinstance(scaling, Mapping):
         raise TypeError(f"{_NAME}: scaling is a {arrays.type_name(scaling)}; it must be a mapping")
     given = {key: value for key, value in scaling.items() if value is not None}
+    given.pop("finetuned", None)  # has no effect
+    if given.get("truncate") is True:  # the default
+        del given["truncate"]
     kind = given.pop("rope_type", given.pop("type", "default"))
     if not isinstance(kind, str) or kind not in _OPTIONS:
         raise ValueError(f"{_NAME}: the scaling {kind!r} is not one of {', '.join(_OPTIONS)}")

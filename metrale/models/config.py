@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from .. import arrays, decode
+from .. import arrays, decode, turboquant
 from ..checkpoints import CheckpointError
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
 
-_ONLY_VALUE = {
-    "hidden_act": "silu",
-    "use_sliding_window": False,
-    "partial_rotary_factor": 1,
-    "rope_interleaved": False,
-    "auto_map": None,
+_IMPLEMENTED = {
+    "hidden_act": ("silu", "swish"),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "is_causal": (True,),
 }
+_CONTEXT = "original_max_position_embeddings"
 _MOST = 1 << 24
 
 
@@ -32,6 +32,8 @@ class Config:
     rope_theta: float = 10000.0
     rope_scaling: dict[str, Any] | None = None
     ties_embeddings: bool = False
+    has_attention_bias: bool = False
+    has_mlp_bias: bool = False
     experts: int = 0
     top_k: int = 0
     normalizes_top_k: bool = True
@@ -60,9 +62,15 @@ def _fields(given: dict[str, Any]) -> dict[str, Any]:
     family = given.get("model_type")
     if family not in FAMILIES:
         raise ValueError(f"model_type is {family!r}; only {', '.join(FAMILIES)} are implemented")
-    for key, needed in _ONLY_VALUE.items():
-        if given.get(key, needed) != needed:
-            raise ValueError(f"{key} is {given[key]!r}; only {needed!r} is implemented")
+    for key, values in _IMPLEMENTED.items():
+        if given.get(key, values[0]) not in values:
+            raise ValueError(f"{key} is {given[key]!r}; only {values[0]!r} is implemented")
+    if "AutoModelForCausalLM" in given.get("auto_map", ()):
+        raise ValueError("auto_map names code of the model's own, which is never run")
+    if given.get("use_sliding_window") and (
+        family == "qwen3_moe" or given.get("max_window_layers", 28) < count("num_hidden_layers")
+    ):
+        raise ValueError("use_sliding_window is set; only full attention is implemented")
     if others := set(given.get("layer_types", [])) - {"full_attention"}:
         raise ValueError(f"layer_types has {others.pop()!r}; only full attention is implemented")
 
@@ -70,9 +78,12 @@ def _fields(given: dict[str, Any]) -> dict[str, Any]:
     scaling = dict(given.get("rope_scaling") or given.get("rope_parameters") or {})
     theta = scaling.pop("rope_theta", given.get("rope_theta", 10000.0))
     positions = count("max_position_embeddings")
-    if scaling.get("rope_type", scaling.get("type")) == "yarn":
-        trained = scaling.setdefault("original_max_position_embeddings", positions)
-        positions = max(positions, int(trained * arrays.real("factor", scaling.get("factor"))))
+    kind = scaling.get("rope_type", scaling.get("type"))
+    if kind in ("yarn", "llama3"):
+        scaling[_CONTEXT] = count(_CONTEXT, scaling.get(_CONTEXT, positions))
+    if kind in ("yarn", "linear"):
+        factor = arrays.real("factor", scaling.get("factor"))
+        positions = max(positions, int(scaling.get(_CONTEXT, positions) * factor))
     fields = {
         "family": family,
         "vocabulary": count("vocab_size"),
@@ -86,7 +97,10 @@ def _fields(given: dict[str, Any]) -> dict[str, Any]:
         "rope_theta": theta,
         "rope_scaling": scaling,
         "ties_embeddings": bool(given.get("tie_word_embeddings")),
+        "has_attention_bias": family == "qwen2" or bool(given.get("attention_bias")),
+        "has_mlp_bias": bool(given.get("mlp_bias")),
     }
+    turboquant.Cache(1, fields["kv_heads"], fields["head_dim"], 1)  # checks them
     decode.rope_tables(0, fields["head_dim"], theta=theta, scaling=scaling)  # checks them
     if family.endswith("moe"):
         fields["experts"] = count("num_experts", given.get("num_local_experts"))

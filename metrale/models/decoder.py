@@ -112,6 +112,8 @@ class Model:
         name = "Model.generate"
         max_tokens = arrays.integer(f"{name}: max_tokens", max_tokens, 0, 1 << 30)
         temperature, top_k, top_p, seed = checked_options(name, temperature, top_k, top_p, seed)
+        if not isinstance(stops := self.stop_ids if stop_ids is None else stop_ids, Collection):
+            raise TypeError(f"{name}: stop_ids is {stop_ids!r}; it must be a list of ids")
         prompt = self._checked(name, ids, max_tokens)
         context = self._context(len(prompt) + max_tokens)
         token = arrays.zeros((1,), INT32, self._device)
@@ -134,7 +136,7 @@ class Model:
                 advance(chunk)
             for new in repeated(lambda: advance(token[None]), token, max_tokens):
                 yield new
-                if new in (self.stop_ids if stop_ids is None else stop_ids):
+                if new in stops:
                     return
 
         return chosen()

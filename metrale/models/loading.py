@@ -15,7 +15,7 @@ from .decoder import Layer, Mixture, Model, Weights, checked_kv
 
 WEIGHT_FORMATS = ("nvfp4", "bf16")
 
-_UNUSED_ENDINGS = ("rotary_emb.inv_freq",)
+_UNUSED_ENDINGS = ("rotary_emb.inv_freq", ".k_scale", ".v_scale")  # the last two serve an FP8 cache
 
 
 def load(
@@ -43,6 +43,12 @@ def _stop_ids(settings: dict[str, dict[str, Any]]) -> set[int]:
     return {id_ for id_ in listed if isinstance(id_, int)}
 
 
+def _is_same(first: Matrix, last: Matrix) -> bool:
+    if isinstance(first, nvfp4.Tensor) or isinstance(last, nvfp4.Tensor):
+        return first is last
+    return first is last or all(map(np.array_equal, first.view(np.uint16), last.view(np.uint16)))
+
+
 class _Reader:
     def __init__(self, file: Checkpoint, config: Config, quantizes: bool, device: Device) -> None:
         self.file, self.config, self.device = file, config, device
@@ -53,13 +59,15 @@ class _Reader:
     def weights(self) -> Weights:
         config, shape = self.config, (self.config.vocabulary, self.config.hidden)
         layers = [self._layer(f"model.layers.{index}") for index in range(config.layers)]
-        embedding = head = moved(self._stored("model.embed_tokens", shape), self.device)
+        names = ["model.embed_tokens", "lm_head"]
+        if config.ties_embeddings:  # a head that is stored and differs is used, as in transformers
+            names = [name for name in names if name in self.file.modules()] or names
+        first = self._stored(names[0], shape)
+        last = self._stored(names[1], shape) if names[1:] else first
+        embedding = moved(first, self.device)
+        head = embedding if _is_same(first, last) else moved(last, self.device)
         if isinstance(embedding, nvfp4.Tensor):
             embedding = embedding.dequantize(dtype=BF16)
-        if config.ties_embeddings and "lm_head.weight_scale" not in self.file:
-            self.used.add("lm_head.weight")
-        else:
-            head = moved(self._stored("lm_head", shape), self.device)
         norm = moved(self._vector("model.norm.weight"), self.device)
         for name in self.file:
             is_used = name in self.used or name.rpartition(".")[0] in self.used
@@ -83,7 +91,7 @@ class _Reader:
         wide, narrow = (heads * config.head_dim for heads in (config.heads, config.kv_heads))
         shapes = [(rows, config.hidden) for rows in (wide, narrow, narrow)]
         modules = {key: f"{name}.{key}_proj" for key in "qkvo"}
-        options = self._biases(modules)
+        options = self._biases(modules) if config.has_attention_bias else {}
         if config.family.startswith("qwen3"):
             options |= {key: self._vector(f"{name}.{key}.weight") for key in ("q_norm", "k_norm")}
         block = decode.Attention(
@@ -104,7 +112,7 @@ class _Reader:
             *map(self._matrix, modules.values()),
             eps=self.config.eps,
             factor=self.config.residual_factor,
-            **self._biases(modules),
+            **(self._biases(modules) if self.config.has_mlp_bias else {}),
         )
         return block.to(arrays.device_name(self.device))
 
@@ -143,6 +151,8 @@ class _Reader:
         """On the host, where the blocks are put together."""
         if not self.quantizes:
             return weight
+        if weight.shape[-1] % 16:
+            raise ValueError(f"NVFP4 cannot hold rows of {weight.shape[-1]}; use bf16 weights")
         return nvfp4.quantize(arrays.moved(weight, self.device)).to("cpu")
 
     def _stored(self, module: str, shape: tuple[int, int] | None) -> Matrix:

@@ -21,9 +21,7 @@ class Quality(NamedTuple):
 def compare(
     models: Mapping[str, Model], ids: Ids, on_tokens: Callable[[int], object] = lambda _: None
 ) -> dict[str, Quality]:
-    """Each model's predictions of ids[1:]. `on_tokens` is told of each chunk that one has done."""
-    if len(ids) < 2:
-        raise ValueError(f"there are {len(ids)} tokens; at least 2 are needed")
+    """Each model's predictions of ids[1:], which is not empty. `on_tokens` follows them."""
     targets, done = np.asarray(ids[1:]), 0
     chunks = {name: model.logits_in_chunks(ids[:-1]) for name, model in models.items()}
     sums = {name: np.zeros(3) for name in models}

@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import NoReturn
 
 from .. import checkpoints
 from ..checkpoints import CheckpointError
 
 _VOCABULARY, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_SPECIAL = "special_tokens_map.json"
 
 
 class Tokenizer:
@@ -18,7 +21,7 @@ class Tokenizer:
     def __init__(self, source: str | os.PathLike[str]) -> None:
         import tokenizers  # slow to import
 
-        folder = checkpoints.folder_with(source, _VOCABULARY, _SETTINGS, _TEMPLATE)
+        folder = checkpoints.folder_with(source, _VOCABULARY, _SETTINGS, _SPECIAL, _TEMPLATE)
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(
                 (folder / _VOCABULARY).read_text("utf-8-sig")
@@ -27,20 +30,23 @@ class Tokenizer:
             raise CheckpointError(f"{folder / _VOCABULARY} cannot be read: {error}") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        settings = checkpoints.settings(folder, _SETTINGS)[_SETTINGS]
+        special, settings = checkpoints.settings(folder, _SPECIAL, _SETTINGS).values()
         self._special_tokens = {
             key: value.get("content") if isinstance(value, dict) else value
-            for key, value in settings.items()
-            if key.endswith("_token")
+            for key, value in [*special.items(), *settings.items()]
+            if key.endswith("_token") and value is not None
         }
         template = settings.get("chat_template")
+        if isinstance(template, list):
+            named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+            template = named.get("default")
         if (folder / _TEMPLATE).exists():
             template = (folder / _TEMPLATE).read_text("utf-8-sig")
         self.template = template if isinstance(template, str) else None
 
     def encode(self, text: str) -> list[int]:
         """With the special tokens that the model puts around any text."""
-        return self._tokenizer.encode(text).ids
+        return self._ids(text, add_special_tokens=True)
 
     def chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """The prompt for a reply to messages, each with a "role" and a "content"."""
@@ -54,12 +60,14 @@ class Tokenizer:
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        environment.filters["tojson"] = lambda value, indent=None: json.dumps(
-            value, ensure_ascii=False, indent=indent
-        )
+        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+        # This tag only marks the replies, for training.
+        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", self.template)
         try:
-            text = environment.from_string(self.template).render(
+            text = environment.from_string(source).render(
                 messages=messages,
+                tools=None,
+                documents=None,
                 add_generation_prompt=True,
                 raise_exception=refuse,
                 strftime_now=datetime.now().strftime,
@@ -67,15 +75,22 @@ class Tokenizer:
             )
         except (TemplateError, TypeError, OverflowError) as error:
             raise CheckpointError(f"the model's chat template failed: {error}") from error
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+        return self._ids(text, add_special_tokens=False)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Without the special tokens."""
         return self._tokenizer.decode(list(ids))
 
     def pieces(self, ids: Iterable[int]) -> Iterator[str]:
-        """The same as the ids come, with a piece for each. A character may span several ids."""
+        """A piece of the text for each id. A character comes once its last id has, or never."""
         from tokenizers.decoders import DecodeStream
 
         stream = DecodeStream(skip_special_tokens=True)
         return (stream.step(self._tokenizer, id_) or "" for id_ in ids)
+
+    def _ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the text is not valid UTF-8: {error}") from error
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
