@@ -111,6 +111,16 @@ def require_shape(name: str, found: tuple[int, ...], needed: tuple[int, ...]) ->
         raise ValueError(f"{name} has shape {found}; it must be {needed}")
 
 
+def checked(
+    name: str, value: object, dtypes: tuple[np.dtype, ...], shape: tuple[int, ...], device: Device
+) -> Array:
+    """An argument whose shape and device follow from the others."""
+    found = array(name, value, dtypes)
+    require_device(name, device_of(found), device)
+    require_shape(name, found.shape, shape)
+    return found
+
+
 def float32s(name: str, value: object, device: Device) -> Array:
     """Numbers as float32: on the host if given there as one number, otherwise on `device`."""
     if isinstance(value, numbers.Real | np.generic) and not isinstance(value, bool | str):
@@ -204,9 +214,7 @@ def checked_out(
 ) -> Array:
     if out is None:
         return None
-    found = array(name, out, (dtype,))
-    require_device(name, device_of(found), device)
-    require_shape(name, found.shape, shape)
+    found = checked(name, out, (dtype,), shape, device)
     if 0 in found.strides and found.size and _is_broadcast(found):
         raise ValueError(f"{name} is a broadcast view; each element needs its own memory")
     if device is None and not found.flags.writeable:

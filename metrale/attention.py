@@ -134,9 +134,7 @@ def _stacked(name: str, value: object, dtypes: tuple[np.dtype, ...], part_ndim: 
     device = arrays.device_of(first)
     stack = arrays.empty((len(value), *first.shape), first.dtype, device)
     for index, item in enumerate(value):
-        part = arrays.array(f"{name}[{index}]", item, (first.dtype,))
-        arrays.require_device(f"{name}[{index}]", arrays.device_of(part), device)
-        arrays.require_shape(f"{name}[{index}]", part.shape, first.shape)
+        part = arrays.checked(f"{name}[{index}]", item, (first.dtype,), first.shape, device)
         arrays.copy_into(stack[index, ...], part)
     return stack
 

@@ -9,8 +9,8 @@ MAX_VALUES = 1 << 31
 """In a stage's input or result, which keeps every grid within CUDA's limit."""
 
 
-def rows(name: str, value: object, min_ndim: int = 1) -> tuple[Array, Device]:
-    found = arrays.array(name, value, HALVES, min_ndim)
+def rows(name: str, value: object) -> tuple[Array, Device]:
+    found = arrays.array(name, value, HALVES, 1)
     require_few(name, found.size)
     return found, arrays.device_of(found)
 
@@ -24,17 +24,13 @@ def operand(
     name: str, value: object, dtypes: tuple[np.dtype, ...], shape: tuple[int, ...], device: Device
 ) -> Array:
     """Dense, if it is on a GPU."""
-    found = arrays.array(name, value, dtypes)
-    arrays.require_device(name, arrays.device_of(found), device)
-    arrays.require_shape(name, found.shape, shape)
+    found = arrays.checked(name, value, dtypes, shape, device)
     return found if device is None else arrays.dense(found)
 
 
 def positions(name: str, value: object, shape: tuple[int, ...], device: Device) -> Array:
     """As int32. A vector of those is not copied, so that it can be a view of a cache's lengths."""
-    found = arrays.array(name, value, INDEX_TYPES)
-    arrays.require_device(name, arrays.device_of(found), device)
-    arrays.require_shape(name, found.shape, shape)
+    found = arrays.checked(name, value, INDEX_TYPES, shape, device)
     if found.dtype == INT32 and found.ndim == 1:
         return found
     if device is None:

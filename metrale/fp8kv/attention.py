@@ -103,9 +103,7 @@ def _common_pool(q: Array, pools: list[Pool]) -> Pool:
 
 def _floats(name: str, value: object, shape: Shape, pool: Pool) -> Array:
     """As dense float32 on a GPU."""
-    found = arrays.array(f"{_NAME}: {name}", value, FLOATS)
-    arrays.require_device(f"{_NAME}: {name}", arrays.device_of(found), pool.device)
-    arrays.require_shape(f"{_NAME}: {name}", found.shape, shape)
+    found = arrays.checked(f"{_NAME}: {name}", value, FLOATS, shape, pool.device)
     return found if pool.device is None else arrays.dense(arrays.float32s(name, found, pool.device))
 
 
@@ -120,9 +118,7 @@ def _angles(given: Sequence[Array], queries: Shape, pool: Pool) -> _Angles:
     if positions is not None:
         rows = arrays.array(f"{_NAME}: cos", cos, FLOATS, 2).shape[:1]
         name = f"{_NAME}: inverse_rope's positions"
-        positions = arrays.array(name, positions, arrays.INDEX_TYPES)
-        arrays.require_shape(name, positions.shape, queries)
-        arrays.require_device(name, arrays.device_of(positions), pool.device)
+        positions = arrays.checked(name, positions, arrays.INDEX_TYPES, queries, pool.device)
         positions = positions if pool.device is None else arrays.dense(positions)
     shape = (*rows, rope_dims // 2)
     return _Angles(_floats("cos", cos, shape, pool), _floats("sin", sin, shape, pool), positions)

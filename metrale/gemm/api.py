@@ -40,9 +40,7 @@ def linear(
     arrays.require_device("gemm.linear: w", w_device, device)
     shape = _result_shape(x.shape, w.shape)
     if bias is not None:
-        bias = arrays.array("gemm.linear: bias", bias, (dtype, F32))
-        arrays.require_device("gemm.linear: bias", arrays.device_of(bias), device)
-        arrays.require_shape("gemm.linear: bias", bias.shape, shape[-1:])
+        bias = arrays.checked("gemm.linear: bias", bias, (dtype, F32), shape[-1:], device)
     x_shape = activations.shape_if_plain(x)
     rule = activations.rule_for("gemm.linear: x", x_shape, x_recipe, x_amax, x_global_scale, device)
     out = arrays.checked_out("gemm.linear: out", out, shape, dtype, device)

@@ -10,6 +10,7 @@ from ..arrays import FLOATS, Array, Device
 from ..checkpoints import Checkpoint, CheckpointError
 from ..decode.projections import Matrix, moved
 from ..reference.floats import BF16, F32
+from ..reference.nvfp4.tensor import BLOCK
 from .config import Config
 from .decoder import Layer, Mixture, Model, Weights, checked_kv
 
@@ -151,7 +152,7 @@ class _Reader:
         """On the host, where the blocks are put together."""
         if not self.quantizes:
             return weight
-        if weight.shape[-1] % 16:
+        if weight.shape[-1] % BLOCK:
             raise ValueError(f"NVFP4 cannot hold rows of {weight.shape[-1]}; use bf16 weights")
         return nvfp4.quantize(arrays.moved(weight, self.device)).to("cpu")
 

@@ -62,10 +62,7 @@ def counts(name: str, value: object, batch: int, device: Device) -> Array:
     if isinstance(value, list | tuple):
         listed = [arrays.integer(f"{name}[{i}]", n, 0, MAX_CAPACITY) for i, n in enumerate(value)]
         value = arrays.moved(np.array(listed, INT32), device)
-    found = arrays.array(name, value, INDEX_TYPES)
-    arrays.require_device(name, arrays.device_of(found), device)
-    arrays.require_shape(name, found.shape, (batch,))
-    return found
+    return arrays.checked(name, value, INDEX_TYPES, (batch,), device)
 
 
 def as_rows(value: Array, dtype: np.dtype, width: int) -> Array:
