@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import arrays
 from ..arrays import INDEX_TYPES, Array
+from ..display import Summarized, Summary
 from ..reference import Gpu
 from ..reference.floats import BF16, F32, U8
 from ..reference.fp8kv.formats import scale_groups
@@ -42,6 +43,36 @@ class Format(NamedTuple):
             "ALIGNED": int(self.is_aligned),
             "HOPPER": int(gpu.is_hopper),
         }
+
+
+class _Three(NamedTuple):
+    codes: Array
+    rope: Array
+    scales: Array
+
+
+class PoolArrays(Summarized, _Three):
+    """The tuple (codes, rope, scales), with a repr that describes the pool."""
+
+    def _summary(self) -> Summary:
+        pool = Pool("fp8kv.PoolArrays", *self)
+        fields = {
+            "blocks": pool.blocks,
+            "entries": pool.entries,
+            "head_dim": pool.head_dim,
+            "rope_dim": pool.head_dim - pool.code_dims,
+            "scales": "ue8m0" if pool.is_ue8m0 else "float32",
+            "device": arrays.device_name(pool.device),
+        }
+        rows = pool.blocks * pool.entries
+        scale_bytes = rows * scale_groups(pool.code_dims) if pool.is_ue8m0 else pool.scales.nbytes
+        memory = {
+            "codes": pool.codes.nbytes,
+            "exact RoPE values": pool.rope.nbytes,
+            "scales": scale_bytes,
+            "padding of scales": pool.scales.nbytes - scale_bytes,
+        }
+        return Summary("fp8kv.PoolArrays", fields, rows * pool.head_dim, memory)
 
 
 class Pool:

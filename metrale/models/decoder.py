@@ -1,6 +1,8 @@
 """The decoder, written on the public operations."""
 
 import copy
+import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
@@ -10,7 +12,9 @@ import numpy as np
 from .. import arrays, decode, gemm, moe, reference, runtime, turboquant
 from ..arrays import INT32, Array
 from ..decode.sampling import checked_options
+from ..display import Summarized, Summary, size_text
 from ..interop import view_of
+from ..nvfp4.tensor import shared_recipe
 from ..reference.floats import F32
 from .config import Config
 from .steps import repeated
@@ -40,6 +44,22 @@ class Weights(NamedTuple):
     head: Array
     is_quantized: bool
 
+    def parts(self) -> Iterator[tuple[str, int, int]]:
+        """Each part's purpose, the values of its matrices, and its bytes with norms and biases."""
+        yield "embedding", self.embedding.size, self.embedding.nbytes
+        if self.head is not self.embedding:
+            yield "head", math.prod(self.head.shape), self.head.nbytes
+        for layer in self.layers:
+            for purpose, part in zip(("attention", "MLPs"), layer, strict=True):
+                if isinstance(part, Mixture):
+                    yield "routers", math.prod(part.router.shape), part.router.nbytes
+                    yield "experts", part.experts._summary().values, part.experts.nbytes
+                    yield "experts", 0, part.norm.nbytes
+                else:
+                    shapes = part._first.weight.shape, part._last.weight.shape
+                    yield purpose, sum(map(math.prod, shapes)), part.nbytes
+        yield "last norm", 0, self.norm.nbytes
+
 
 class _Context(NamedTuple):
     caches: list[turboquant.Cache]
@@ -52,7 +72,7 @@ def checked_kv(operation: str, kv: object) -> str:
     return kv
 
 
-class Model:
+class Model(Summarized):
     """Made by `load`. Each call has caches of its own, so calls do not affect one another."""
 
     def __init__(
@@ -70,9 +90,24 @@ class Model:
     def is_quantized(self) -> bool:
         return self.weights.is_quantized
 
-    def __repr__(self) -> str:
-        config = self.config
-        return f"<Model: {config.family}, {config.layers} layers, kv={self.kv!r}, on {self.device}>"
+    def _summary(self) -> Summary:
+        config, layers = self.config, self.weights.layers
+        fields = {
+            "family": config.family,
+            "layers": config.layers,
+            "hidden": config.hidden,
+            "weights": "nvfp4" if self.is_quantized else "bf16",
+            "recipe": shared_recipe(layer.attention._last.weight for layer in layers),
+            "kv": self.kv,
+            "device": self.device,
+        }
+        values, memory = 0, Counter[str]()
+        for purpose, count, nbytes in self.weights.parts():
+            values += count
+            memory[purpose] += nbytes
+        copies = self._decoded._bytes
+        note = f"{size_text(copies)} more in float32 copies, for speed" if copies else ""
+        return Summary("models.Model", fields, values, memory, note)
 
     def with_kv(self, kv: str) -> Self:
         """The same weights with another cache."""

@@ -7,7 +7,8 @@ import numpy as np
 
 from .. import arrays, reference
 from ..arrays import HALVES, Device
-from ..nvfp4.tensor import MAX_EXTENT, Tensor
+from ..display import Summarized, Summary
+from ..nvfp4.tensor import MAX_EXTENT, Tensor, code_and_scale_bytes, shared_recipe
 from ..reference.floats import BF16
 from ..reference.gemm.plans import STRIP_ROWS
 from ..reference.moe.plans import Sizes
@@ -18,7 +19,7 @@ MAX_EXPERTS = 4096
 MAX_WIDTH = 1 << 24
 
 
-class Experts:
+class Experts(Summarized):
     """The weights of a layer's experts, on the host or on a GPU.
 
     up, gate: for each expert, [I, H]. With a gate an expert gives activation(gate) * up, and
@@ -66,6 +67,7 @@ class Experts:
         self._device = device
         self._options = layer.activation, layer.clamp, layer.first_id, layer.layer_size
         self._dtype = None if sizes.is_nvfp4 else layer.up[0].dtype
+        self._recipe = shared_recipe([*layer.up, *layer.down, *(layer.gate or [])])
         if device is None:
             self._layer = layer
         else:
@@ -138,8 +140,26 @@ class Experts:
     def __reduce__(self) -> tuple[Any, ...]:
         return _placed, (self._on_host(), self._device)
 
-    def __repr__(self) -> str:
-        return f"moe.Experts({self._sizes}, activation={self.activation!r}, device={self.device!r})"
+    def _summary(self) -> Summary:
+        sizes, is_shard = self._sizes, bool(self.first_id) or self.layer_size != len(self)
+        fields = {
+            "experts": len(self),
+            "first_id": self.first_id if is_shard else None,
+            "layer_size": self._options[3],
+            "hidden": sizes.hidden,
+            "intermediate": sizes.intermediate,
+            "gated": sizes.is_gated,
+            "activation": self.activation,
+            "clamp": self.clamp,
+            "weights": "nvfp4" if self._dtype is None else self._dtype.name,
+            "recipe": self._recipe,
+            "device": self.device,
+        }
+        values = len(self) * (2 + sizes.is_gated) * sizes.hidden * sizes.intermediate
+        memory = code_and_scale_bytes(values) if sizes.is_nvfp4 else {"weights": 2 * values}
+        rest = "global scales and padding" if sizes.is_nvfp4 else "padding"
+        memory[rest] = self.nbytes - sum(memory.values())
+        return Summary("moe.Experts", fields, values, memory)
 
     def _require_fit(self, operation: str, dtype: np.dtype, device: Device) -> None:
         arrays.require_device(f"{operation}: experts", self._device, device)

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from .. import arrays, reference, runtime
 from ..arrays import FLOATS, Array, Device
+from ..display import Summarized, Summary
 from ..reference.floats import F32, U8
 from ..reference.nvfp4 import BLOCK
 from .tiles import Tiles
@@ -18,7 +19,7 @@ MAX_EXTENT = 1 << 28
 """The most rows, or columns, of a matrix."""
 
 
-class Tensor:
+class Tensor(Summarized):
     """An NVFP4 array [..., K], on the host or on a GPU.
 
     codes: uint8 [..., K/2], the even column in the low nibble.
@@ -34,6 +35,7 @@ class Tensor:
     _divides: bool
     _device: Device
     _storage: Any  # reference.nvfp4.Tensor on the host, Tiles on a GPU
+    _recipe: str | None = None  # only for the repr; bytes from elsewhere do not tell theirs
 
     def __init__(
         self, codes: Array, scales: Array, global_scale: Array = 1.0, *, divides: bool = False
@@ -146,7 +148,8 @@ class Tensor:
         if target == self._device:
             return self
         codes, scales = (arrays.moved(part, target) for part in self._parts())
-        return from_parts(codes, scales, arrays.moved(self.global_scale, target), self.divides)
+        global_scale = arrays.moved(self.global_scale, target)
+        return from_parts(codes, scales, global_scale, self.divides, self._recipe)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -174,17 +177,39 @@ class Tensor:
         codes, scales = codes[key], scales[key]
         if self._device is None:  # shared codes would lose their global scale if overwritten
             codes, scales = codes.copy(), scales.copy()
-        return from_parts(codes, scales, global_scale, self.divides)
+        return from_parts(codes, scales, global_scale, self.divides, self._recipe)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_parts, (*self._parts(), self.global_scale, self.divides)
+        return from_parts, (*self._parts(), self.global_scale, self.divides, self._recipe)
 
-    def __repr__(self) -> str:
-        return f"nvfp4.Tensor(shape={self.shape}, device={self.device!r})"
+    def _summary(self) -> Summary:
+        fields = {
+            "shape": self.shape,
+            "recipe": self._recipe,
+            "divides": self.divides or None,
+            "device": self.device,
+        }
+        values, scale_bytes = math.prod(self.shape), self.global_scale.nbytes
+        memory = code_and_scale_bytes(values) | {"global scale": scale_bytes}
+        memory["padding"] = self.nbytes - sum(memory.values())
+        return Summary("nvfp4.Tensor", fields, values, memory)
 
 
-def from_parts(codes: Array, scales: Array, global_scale: Array, divides: bool) -> Tensor:
-    return object.__new__(Tensor)._fill(codes, scales, global_scale, divides)
+def code_and_scale_bytes(values: int) -> dict[str, int]:
+    return {"codes": values // 2, "block scales": values // BLOCK}
+
+
+def shared_recipe(matrices: Iterable[Array | Tensor]) -> str | None:
+    recipes = {each._recipe if isinstance(each, Tensor) else None for each in matrices}
+    return recipes.pop() if len(recipes) == 1 else None
+
+
+def from_parts(
+    codes: Array, scales: Array, global_scale: Array, divides: bool, recipe: str | None = None
+) -> Tensor:
+    tensor = object.__new__(Tensor)._fill(codes, scales, global_scale, divides)
+    tensor._recipe = recipe
+    return tensor
 
 
 def allocate(
@@ -221,7 +246,7 @@ def concatenate(parts: Iterable[Tensor]) -> Tensor:
         for whole, piece in zip((codes, scales, global_scale), pieces, strict=True):
             arrays.copy_into(whole[start : start + len(part)], piece)
         start += len(part)
-    return from_parts(codes, scales, global_scale, parts[0].divides)
+    return from_parts(codes, scales, global_scale, parts[0].divides, shared_recipe(parts))
 
 
 def require_tensor(name: str, value: object) -> None:

@@ -1,6 +1,8 @@
 """The KV cache of one layer."""
 
+import math
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Self
@@ -10,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from .. import arrays, reference, runtime
 from ..arrays import HALVES, INT32, Array
+from ..display import Summarized, Summary, size_text
 from ..reference.floats import BF16, F16, F32
 from ..reference.turboquant.layout import (
     FAULT,
@@ -23,6 +26,11 @@ from ..reference.turboquant.layout import (
 from . import checks, files, kernels, snapshots
 
 _FAULTS = {1: "it would have passed the capacity", 2: "its count was not from 0 to the tokens"}
+_PURPOSES = {
+    **dict.fromkeys(SIDES, "exact tokens"),
+    "pages": "codes and scales",
+    **dict.fromkeys(("means", "mean_steps"), "mean keys"),
+}
 
 
 class Chunk(NamedTuple):
@@ -35,7 +43,7 @@ class Chunk(NamedTuple):
     """After it, unless it is being captured."""
 
 
-class Cache:
+class Cache(Summarized):
     """Keys and values for a batch of requests, each with its own length.
 
     bits: 4, 3 or 2 for pages of Lloyd-Max codes, "qjl", or 16 for a plain cache.
@@ -84,9 +92,20 @@ class Cache:
     dtype = property(lambda self: self._dtype)
     device = property(lambda self: arrays.device_name(self._device))
 
-    def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in self._layout._asdict().items())
-        return f"turboquant.Cache({fields}, dtype={self._dtype}, device={self.device!r})"
+    def _summary(self) -> Summary:
+        dtype = self._dtype and self._dtype.name
+        fields = self._layout._asdict() | {"dtype": dtype, "device": self.device}
+        # Reading a graph's lengths would wait for the GPU, and use up the report of a fault.
+        lengths = [] if self._is_captured else self._lengths.tolist()
+        memory: Counter[str] = Counter()
+        for length, requests in Counter(lengths).items():
+            for name, (shape, kind) in self._layout.used_arrays(length).items():
+                purpose = _PURPOSES.get(name, name.rpartition(".")[2])
+                memory[purpose] += requests * math.prod(shape) * np.dtype(kind).itemsize
+        held = f"{sum(lengths):,} tokens held" if lengths else "lengths left to a graph"
+        values = sum(lengths) * len(SIDES) * self.kv_heads * self.head_dim
+        note = f"{held}, {size_text(self.nbytes)} allocated"
+        return Summary("turboquant.Cache", fields, values, memory, note)
 
     def __reduce__(self) -> tuple:
         """A pickle or a copy has the used bytes, and no address of this cache's memory."""
