@@ -1,6 +1,18 @@
 """Low-precision LLM inference kernels on CuPy arrays, each with a byte-identical NumPy twin."""
 
-from . import checkpoints, decode, fp8kv, gemm, models, moe, nvfp4, reference, runtime, turboquant
+from . import (
+    checkpoints,
+    decode,
+    fp8kv,
+    gemm,
+    models,
+    moe,
+    nvfp4,
+    reference,
+    runtime,
+    testing,
+    turboquant,
+)
 
 __version__ = "0.1.0"
 __all__ = [
@@ -13,5 +25,6 @@ __all__ = [
     "nvfp4",
     "reference",
     "runtime",
+    "testing",
     "turboquant",
 ]
