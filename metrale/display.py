@@ -1,4 +1,4 @@
-"""How objects show themselves, as text and as HTML. No other module writes a tag."""
+"""How objects show themselves, as text and as HTML."""
 
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -8,10 +8,10 @@ from typing import NamedTuple
 _GREY = "rgba(128,128,128,0.35)"
 _BOX = f"display:inline-block;border:1px solid {_GREY};border-radius:4px;padding:8px 12px"
 _TABLE = "border-collapse:collapse;table-layout:auto;margin:6px 0;color:inherit"
-_CELL = f"padding:2px 6px;white-space:nowrap;border-top:1px solid {_GREY}"
+_CELL = f"padding:2px 8px;text-align:right;white-space:nowrap;border-top:1px solid {_GREY}"
 
 Rows = Sequence[Sequence[str]]
-"""A heading and then cells. A row with fewer cells than the others spreads them evenly."""
+"""A table, whose first row is the headings."""
 
 
 class Summary(NamedTuple):
@@ -61,18 +61,20 @@ def size_text(nbytes: int) -> str:
     return f"{nbytes} bytes"
 
 
+def text_card(title: str, lines: Sequence[str], rows: Rows) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ("  ".join(map(str.rjust, row, widths)) for row in rows)
+    return "\n".join([title, *lines, "", *table])
+
+
 def html_card(title: str, lines: Sequence[str], rows: Rows) -> str:
     body = "".join(f"<div>{escape(line)}</div>" for line in lines)
     if rows:
-        columns = max(map(len, rows)) - 1
-        table = "".join(_html_row(row, columns) for row in rows)
+        table = _html_row("th", rows[0]) + "".join(_html_row("td", row) for row in rows[1:])
         body += f'<table style="{_TABLE}">{table}</table>'
     return f'<div style="{_BOX}"><b>{escape(title)}</b>{body}</div>'
 
 
-def _html_row(row: Sequence[str], columns: int) -> str:
-    heading, *cells = map(escape, row)
-    span = columns // len(cells)
-    style = f"{_CELL};text-align:{'right' if span == 1 else 'center'}"
-    data = "".join(f'<td colspan="{span}" style="{style}">{cell}</td>' for cell in cells)
-    return f'<tr><th style="{_CELL};text-align:left">{heading}</th>{data}</tr>'
+def _html_row(tag: str, row: Sequence[str]) -> str:
+    cells = "".join(f'<{tag} style="{_CELL}">{escape(cell)}</{tag}>' for cell in row)
+    return f"<tr>{cells}</tr>"

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from decode_helpers import write_model
-from helpers import DATA, any_tensor, gaussian, on
+from helpers import DATA, any_tensor, assert_same_bytes, gaussian, host, on, wild
 from hypothesis import given
 from hypothesis import strategies as st
 from moe_helpers import layer
@@ -17,7 +17,7 @@ from moe_helpers import layer
 from metrale import display, fp8kv, models, nvfp4, turboquant
 from metrale.fp8kv.pool import PoolArrays
 from metrale.nvfp4.tensor import from_parts
-from metrale.reference.floats import BF16, U8
+from metrale.reference.floats import BF16, F16, F32, U8, encode_e2m1
 
 
 def page(shown):
@@ -164,3 +164,67 @@ def test_text_stays_text():
     text = "<script>alert(\"a\" & 'b')</script>"
     card = ElementTree.fromstring(display.html_card(text, [text], [[text, text]]))
     assert list(card.itertext()) == [text] * 4
+
+
+@given(
+    recipe=st.sampled_from(nvfp4.RECIPES),
+    dtype=st.sampled_from([BF16, F16, F32]),
+    seed=st.integers(0, 99),
+    index=st.tuples(st.integers(-2, 1), st.integers(0, 2), st.integers(-48, 47)),
+    option=st.sampled_from([{}, {"amax": 3.0}, {"global_scale": 0.01}]),
+)
+def test_an_explanation_has_the_bytes_of_quantize(device, recipe, dtype, seed, index, option):
+    x = wild(seed, 2, 3, 48, dtype=dtype)
+    options = {"recipe": recipe} | ({} if recipe == "single-level" else option)
+    w = host(nvfp4.quantize(on(device, x), **options))
+    told = nvfp4.explain(on(device, x), index, **options)
+    row, block = index[:2], index[2] % 48 // 16
+    assert told.start == (index[0] % 2, index[1], 16 * block)
+    assert (told.scale_byte, told.global_scale) == (w.scales[row][block], w.global_scale)
+    assert_same_bytes(told.packed, w.codes[row].reshape(3, 8)[block])
+    assert_same_bytes(told.decoded, w.dequantize()[row].reshape(3, 16)[block])
+    assert_same_bytes(told.values, x[row].reshape(3, 16)[block].astype(F32))
+    assert_same_bytes(told.codes, encode_e2m1(told.scaled, ties_down=recipe == "single-level"))
+
+
+@pytest.mark.parametrize(("recipe", "global_scale"), [("modelopt", 0.5), ("compressed-tensors", 2)])
+def test_a_block_in_words(recipe, global_scale):
+    x = np.zeros((2, 32), F32)
+    x[1, 16:20] = 12.5, -5, 0.25, 7
+    told = nvfp4.explain(x, (1, 20), recipe=recipe, global_scale=global_scale)
+    lines = repr(told).splitlines()
+    assert lines[0] == f"x[1, 16:32] by the recipe {recipe!r}"
+    assert lines[2] == "block amax = 12.5"
+    assert lines[3].endswith("global scale = 4.166667")
+    assert lines[4] == "scale = 4.0, the E4M3 byte 0x48"
+    assert lines[8:11] == [
+        "column  input  scaled  E2M1  code  byte  decoded      error",
+        "    16   12.5    6.25     6   0x7             12  -5.00e-01",
+        "    17     -5    -2.5    -2   0xc  0xc7       -4  +1.00e+00",
+    ]
+    assert table(told)["17"] == lines[10].split()[1:]
+    assert set(lines[:7]) < set(page(told).itertext())
+
+
+@pytest.mark.parametrize("recipe", nvfp4.RECIPES)
+@pytest.mark.parametrize("value", [0, np.nan, np.inf, 3.3e38, 1e-45])
+def test_an_extreme_block_is_explained(recipe, value):
+    x = np.full(16, value, F32)
+    told = nvfp4.explain(x, 0, recipe=recipe)
+    assert f"byte {nvfp4.quantize(x, recipe=recipe).scales[0]:#04x}" in repr(told)
+    assert ("NaN scale" in told._repr_html_()) == (not np.isfinite(value))
+
+
+@pytest.mark.parametrize(
+    ("shape", "index", "options", "message"),
+    [
+        ((2, 32), 5, {}, r"index is 5; it must name one value of x, which is \(2, 32\)"),
+        ((0, 32), (0, 0), {}, "it must name one value"),
+        ((2, 32), (2, 0), {}, r"index\[0\] is 2; it must be from -2 to 1"),
+        ((2, 24), (0, 0), {}, "multiple of 16"),
+        ((2, 32), (0, 0), {"recipe": "best"}, "recipe is 'best'"),
+    ],
+)
+def test_explain_names_a_bad_argument(shape, index, options, message):
+    with pytest.raises(ValueError, match=f"nvfp4.explain: .*{message}"):
+        nvfp4.explain(np.ones(shape, F32), index, **options)
