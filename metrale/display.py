@@ -27,9 +27,10 @@ class Summary(NamedTuple):
         return f"<{self.name}: {'; '.join(self._phrases())}>"
 
     def html(self) -> str:
-        parts = [(part, size) for part, size in self.memory.items() if size and self.values]
+        sizes = {**self.memory, "in all": sum(self.memory.values())}
+        parts = [(part, size) for part, size in sizes.items() if size and self.values]
         rows = [[part, f"{size:,}", f"{8 * size / self.values:.3f}"] for part, size in parts]
-        header = [["memory", "bytes", "bits a value"]] if rows else []
+        header = [["memory", "bytes", "share of a value's bits"]] if rows else []
         return html_card(self.name, self._phrases(), header + rows)
 
     def _phrases(self) -> list[str]:

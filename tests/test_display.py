@@ -29,8 +29,8 @@ def table(shown):
 
 
 def memory(shown):
-    rows = table(shown)
-    return {name: int(rows[name][0].replace(",", "")) for name in rows if name != "memory"}
+    _header, *parts, _total = table(shown).items()
+    return {name: int(cells[0].replace(",", "")) for name, cells in parts}
 
 
 def assert_counts(shown, values, nbytes):
@@ -38,6 +38,7 @@ def assert_counts(shown, values, nbytes):
     assert cost.groups() == (f"{values:,}", f"{8 * nbytes / values:.2f}")
     assert cost[0] in page(shown).itertext()
     assert sum(memory(shown).values()) == nbytes
+    assert table(shown)["in all"] == [f"{nbytes:,}", f"{8 * nbytes / values:.3f}"]
 
 
 def labelled(recipe):
