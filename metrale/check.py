@@ -1,6 +1,5 @@
 """Quantises a model's linear layers and multiplies by them, holding the GPU to the twin."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,23 +7,21 @@ from functools import partial
 import numpy as np
 
 from . import arrays, gemm, nvfp4
-from .arrays import FLOATS
 from .bench import graph_microseconds
 from .checkpoints import Checkpoint, OtherFormatError
+from .checkpoints.layers import is_lookup_table, kind_of, why_unfit
+from .checkpoints.relative_error import RelativeError, row_slices
 from .reference.floats import BF16, F32
-from .reference.nvfp4 import BLOCK
 
 Weight = np.ndarray | nvfp4.Tensor
 Layers = dict[str, Weight]
 
-_LOOKUP_TABLE = re.compile(r"(embed_tokens|embed_in|embed_positions|embeddings?|wte|wpe|^shared)$")
 _SEEDED_SHAPES = {
     "qkv": (3072, 2048),
     "output": (2048, 2048),
     "up": (5472, 1024),
     "down": (576, 1536),
 }
-_ROWS_AT_ONCE = 1024
 
 
 @dataclass
@@ -64,7 +61,7 @@ def linear_layers(checkpoint: Checkpoint) -> tuple[Layers, list[str]]:
         if name.rpartition(".")[0] not in modules and len(checkpoint.shape_of(name)) > 1:
             skipped.append(f"{name}: it is not a module's weight")
     for module in modules:
-        if _LOOKUP_TABLE.search(module):
+        if is_lookup_table(module):
             continue
         try:
             weight = checkpoint.weight(module)
@@ -73,10 +70,8 @@ def linear_layers(checkpoint: Checkpoint) -> tuple[Layers, list[str]]:
             continue
         if len(weight.shape) < 2:
             continue
-        if len(weight.shape) > 2 or 0 in weight.shape or weight.shape[1] % BLOCK:
-            skipped.append(f"{module}: shape {weight.shape} is not (N, a multiple of {BLOCK})")
-        elif isinstance(weight, np.ndarray) and weight.dtype not in FLOATS:
-            skipped.append(f"{module}: dtype {weight.dtype} cannot be quantised")
+        if problem := why_unfit(weight):
+            skipped.append(f"{module}: {problem}")
         else:
             layers[module] = weight
     return layers, skipped
@@ -86,8 +81,7 @@ def by_kind(layers: Layers) -> list[tuple[str, Layers]]:
     """Layers are of a kind if their shapes agree, and their names but for the numbers."""
     groups: dict[tuple[str, tuple[int, ...]], Layers] = {}
     for name, weight in layers.items():
-        kind = re.sub(r"\.\d+(?=\.|$)", "", re.sub(r"^(.*?\.)?\d+\.", "", name, count=1))
-        groups.setdefault((kind, weight.shape), {})[name] = weight
+        groups.setdefault((kind_of(name), weight.shape), {})[name] = weight
     return [(kind, group) for (kind, _), group in groups.items()]
 
 
@@ -104,14 +98,13 @@ def check_kind(
     report = Report(kind, shape, len(layers))
     x = np.random.default_rng(1).standard_normal((tokens, k), F32).astype(BF16)
     x_on_gpu, on_gpu = arrays.moved(x, device), []
-    weight_error, product_error = _Error(), _Error()
+    weight_error, product_error = RelativeError(), RelativeError()
     for name, source in layers.items():
         twin = source if isinstance(source, nvfp4.Tensor) else nvfp4.quantize(source, recipe=recipe)
         y = gemm.linear(x, twin)
         report.source_bytes += source.nbytes
         report.nvfp4_bytes += twin.nbytes
-        for start in range(0, n, _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
+        for rows in row_slices(shape):
             decoded = twin[rows].dequantize()
             product_error.add(y[:, rows], x.astype(float) @ decoded.T.astype(float))
             if isinstance(source, np.ndarray):
@@ -149,22 +142,3 @@ def _differing(
         "product": (arrays.moved(y, None), twin_y),
     }
     return [part for part, (ours, theirs) in pairs.items() if ours.tobytes() != theirs.tobytes()]
-
-
-class _Error:
-    """A relative L2 error, gathered piece by piece."""
-
-    def __init__(self) -> None:
-        self.count, self.wrong, self.whole = 0, 0.0, 0.0
-
-    @np.errstate(all="ignore")
-    def add(self, actual: np.ndarray, expected: np.ndarray) -> None:
-        expected = expected.astype(float).ravel()
-        difference = actual.astype(float).ravel() - expected
-        self.count += 1
-        self.wrong += float(difference @ difference)
-        self.whole += float(expected @ expected)
-
-    @property
-    def relative(self) -> float:
-        return (self.wrong / self.whole) ** 0.5 if self.whole else self.wrong

@@ -4,7 +4,7 @@ import bisect
 import json
 import mmap
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ from .. import nvfp4
 from ..reference.floats import E4M3_NAN
 from .files import CheckpointError, Stored
 from .layouts import LAYOUTS, SCALES, Layout
+
+Progress = Callable[[int, int], None]
+"""Is told how many steps are done, and how many there are."""
 
 _HARMLESS_FIELDS = {"bias", "k_scale", "v_scale", *(each.input_scale for each in LAYOUTS.values())}
 
@@ -66,22 +69,27 @@ class Checkpoint(Mapping[str, np.ndarray]):
 
     def modules(self) -> list[str]:
         """The names that `weight` takes."""
-        codes = {layout.codes for layout in LAYOUTS.values()}
+        marks = {mark for each in LAYOUTS.values() for mark in (each.codes, each.global_scale)}
         parts = (name.rpartition(".") for name in self)
         return list(
-            dict.fromkeys(module for module, _, field in parts if module and field in codes)
+            dict.fromkeys(module for module, _, field in parts if module and field in marks)
         )
 
-    def layout_of(self, module: str) -> str | None:
-        """The vendor in whose NVFP4 layout a module is, if any."""
-        names = (name for name, each in LAYOUTS.items() if f"{module}.{each.global_scale}" in self)
-        return next(names, None)
+    def nvfp4_modules(self) -> dict[str, Layout]:
+        """The modules that have all three parts of an NVFP4 layer, whatever those hold."""
+        return {
+            module: layout
+            for module in self.modules()
+            for layout in LAYOUTS.values()
+            if all(part in self for part in layout.parts(module))
+        }
 
     def weight(self, module: str) -> np.ndarray | nvfp4.Tensor:
         """A module's weight: an array, or a tensor if it is in either vendor's NVFP4 layout."""
         fields = self._fields(module)
-        if layout := self.layout_of(module):
-            return self._nvfp4_weight(module, LAYOUTS[layout], fields)
+        for layout in LAYOUTS.values():
+            if layout.global_scale in fields:
+                return self._nvfp4_weight(module, layout, fields)
         if scales := sorted(field for field in fields if field.startswith(SCALES)):
             raise OtherFormatError(
                 f"{module} has a {scales[0]} but no NVFP4 global scale (weight_scale_2 or "
@@ -97,9 +105,9 @@ class Checkpoint(Mapping[str, np.ndarray]):
         return {name[len(module) + 1 :] for name in self._names[first:end]}
 
     def _nvfp4_weight(self, module: str, layout: Layout, fields: set[str]) -> nvfp4.Tensor:
-        if missing := set(layout.parts) - fields:
+        if missing := set(layout.fields) - fields:
             raise CheckpointError(f"{module}.{min(missing)} is missing")
-        if unknown := fields - {*layout.parts, *_HARMLESS_FIELDS}:
+        if unknown := fields - {*layout.fields, *_HARMLESS_FIELDS}:
             raise CheckpointError(
                 f"{module}.{min(unknown)} would change the layer, and is not applied"
             )
@@ -108,7 +116,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
                 f"config.json transforms the layers' {location} as the model runs, "
                 f"which is not applied"
             )
-        codes, scales, global_scale = (self[f"{module}.{part}"] for part in layout.parts)
+        codes, scales, global_scale = (self[part] for part in layout.parts(module))
         try:
             tensor = nvfp4.Tensor(codes, scales, global_scale, divides=layout.divides)
         except (TypeError, ValueError) as error:

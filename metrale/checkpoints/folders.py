@@ -31,7 +31,7 @@ def folder_with(source: str | os.PathLike[str], *files: str) -> Path:
     if (path := Path(os.path.expanduser(source))).exists():
         return path
     is_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)
-    if not is_name or path.suffix.lower() in (".safetensors", ".npy", ".npz"):
+    if not is_name or path.suffix.lower() == ".safetensors":
         raise CheckpointError(f"{source} does not exist")
     import huggingface_hub  # slow to import
 

@@ -17,6 +17,8 @@ JsonFiles = dict[str, dict[str, Any]]
 
 
 class Layout(NamedTuple):
+    name: str
+    """The `quant_method` of config.json."""
     codes: str
     global_scale: str
     input_scale: str
@@ -25,24 +27,26 @@ class Layout(NamedTuple):
     describe: Callable[[dict[str, Any], list[str]], JsonFiles]
     """From config.json and the modules that are not quantised to the files that say so."""
 
+    def parts(self, module: str) -> list[str]:
+        return [f"{module}.{field}" for field in self.fields]
+
     @property
-    def parts(self) -> tuple[str, str, str]:
+    def fields(self) -> tuple[str, str, str]:
         return self.codes, SCALES, self.global_scale
 
     def tensors(self, module: str, weight: nvfp4.Tensor) -> dict[str, np.ndarray]:
         scale = weight.global_scale if weight.divides == self.divides else 1 / weight.global_scale
         scale = np.full(self.global_scale_shape, scale, F32)
         arrays = weight.codes, weight.scales.view(E4M3), scale
-        return {f"{module}.{part}": array for part, array in zip(self.parts, arrays, strict=True)}
+        return dict(zip(self.parts(module), arrays, strict=True))
 
 
 _WEIGHTS = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK}
 
 
 def _describe_for_modelopt(config: dict[str, Any], ignored: list[str]) -> JsonFiles:
-    from .. import __version__
-
-    producer = {"producer": {"name": "metrale", "version": __version__}}
+    # Servers know the format by the producer's name. The version is that whose export is followed.
+    producer = {"producer": {"name": "modelopt", "version": "0.49.0", "written_by": "metrale"}}
     algorithm = {"quant_algo": "W4A16_NVFP4", "group_size": BLOCK}
     quantization = {
         "quant_method": "modelopt",
@@ -71,22 +75,22 @@ def _describe_for_compressed_tensors(config: dict[str, Any], ignored: list[str])
     return {CONFIG: config | {"quantization_config": quantization | packing}}
 
 
-LAYOUTS = {
-    "compressed-tensors": Layout(
-        codes="weight_packed",
-        global_scale="weight_global_scale",
-        input_scale="input_global_scale",
-        divides=True,
-        global_scale_shape=(1,),
-        describe=_describe_for_compressed_tensors,
-    ),
-    "modelopt": Layout(
-        codes="weight",
-        global_scale="weight_scale_2",
-        input_scale="input_scale",
-        divides=False,
-        global_scale_shape=(),
-        describe=_describe_for_modelopt,
-    ),
-}
-"""By the `quant_method` of config.json."""
+COMPRESSED_TENSORS = Layout(
+    name="compressed-tensors",
+    codes="weight_packed",
+    global_scale="weight_global_scale",
+    input_scale="input_global_scale",
+    divides=True,
+    global_scale_shape=(1,),
+    describe=_describe_for_compressed_tensors,
+)
+MODELOPT = Layout(
+    name="modelopt",
+    codes="weight",
+    global_scale="weight_scale_2",
+    input_scale="input_scale",
+    divides=False,
+    global_scale_shape=(),
+    describe=_describe_for_modelopt,
+)
+LAYOUTS = {layout.name: layout for layout in (COMPRESSED_TENSORS, MODELOPT)}

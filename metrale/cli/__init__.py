@@ -1,11 +1,13 @@
 """The `metrale` command."""
 
+import signal
 import sys
 
 import typer
 
 from .bench import bench
 from .check import check
+from .checkpoints import compare, inspect, quantize
 from .doctor import doctor
 from .models import generate, perplexity
 from .terminal import note
@@ -16,11 +18,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, perplexity, check, bench, doctor):
+for command in (generate, perplexity, quantize, inspect, compare, check, bench, doctor):
     app.command()(command)
 
 
 def main() -> None:
+    # Unwinding, as for Ctrl-C, removes a half-written model.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="metrale")
     except (ValueError, RuntimeError, OSError, MemoryError) as error:

@@ -3,7 +3,8 @@
 import json
 import math
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -46,6 +47,21 @@ def stream_out(text: str) -> None:
 def progress() -> Progress:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     return Progress(*columns, TimeElapsedColumn(), console=_console(stderr=True))
+
+
+@contextmanager
+def counting(what: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar that is told the steps done and their total. A refused run draws none."""
+    bar = progress()
+    task = bar.add_task(what)
+    with ExitStack() as stack:
+
+        def show(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+            if not bar.live.is_started:
+                stack.enter_context(bar)
+
+        yield show
 
 
 def print_table(headings: list[str], rows: Iterable[list[str]]) -> None:

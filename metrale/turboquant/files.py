@@ -2,7 +2,7 @@
 
 import json
 import os
-import tempfile
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 
 from .. import arrays
 from ..arrays import HALVES, Array
+from ..checkpoints.drafts import drafted, write_tensors
 from ..reference.turboquant.layout import QJL, Layout
 from . import checks
 
@@ -29,9 +30,6 @@ class Contents(NamedTuple):
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
     layout, dtype, lengths, view = contents
     description = layout._asdict() | {
         "version": VERSION,
@@ -39,7 +37,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "lengths": lengths,
     }
     tensors = {
-        f"{request}.{name}": np.ascontiguousarray(arrays.moved(view(request, name), None))
+        f"{request}.{name}": arrays.moved(view(request, name), None)
         for request, length in enumerate(lengths)
         for name in layout.used_arrays(length)
     }
@@ -47,16 +45,11 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
     if target.exists() and not target.is_file():
         raise OSError(f"turboquant.Cache.save: {path} is not a regular file")
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder) / "draft"
-            draft.touch()
-            mode = (target if target.exists() else draft).stat().st_mode
-            save_file(tensors, draft, {_KEY: json.dumps(description)})  # which makes it private
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.chmod(mode)
-            draft.replace(target)
-    except (OSError, SafetensorError) as error:
+        with drafted(target) as draft:
+            write_tensors(draft, tensors, {_KEY: json.dumps(description)})
+            if target.exists():
+                shutil.copymode(target, draft)
+    except OSError as error:
         raise OSError(f"turboquant.Cache.save: cannot write {path}: {error}") from error
 
 
@@ -68,6 +61,8 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Contents]:
     name = f"turboquant.Cache.load: {path}"
     if Path(path).is_dir():
         raise IsADirectoryError(f"{name} is a folder")
+    if Path(path).exists() and not Path(path).is_file():  # opening a pipe might never end
+        raise OSError(f"{name} is not a regular file")
     try:
         file = safe_open(path, "numpy")
     except SafetensorError as error:

@@ -1,0 +1,65 @@
+"""What a tensor is for. No code of a model is run, so that is told from names and shapes."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from .. import nvfp4
+from ..arrays import FLOATS
+from ..reference.nvfp4 import BLOCK
+
+_LOOKUP_TABLE = re.compile(r"(embed_tokens|embed_in|embed_positions|embeddings?|wte|wpe|^shared)$")
+_FUSED = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
+    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj"),
+}
+
+
+def is_lookup_table(module: str) -> bool:
+    return bool(_LOOKUP_TABLE.search(module))
+
+
+def why_unfit(weight: np.ndarray | nvfp4.Tensor) -> str | None:
+    """Why this cannot be an NVFP4 linear layer, if it cannot."""
+    if len(weight.shape) != 2 or 0 in weight.shape or weight.shape[1] % BLOCK:
+        return f"shape {weight.shape} is not (N, a multiple of {BLOCK})"
+    if isinstance(weight, np.ndarray) and weight.dtype not in FLOATS:
+        return f"dtype {weight.dtype} cannot be quantised"
+    return None
+
+
+def kind_of(name: str) -> str:
+    """What the layers have in common: "model.layers.3.mlp.experts.0.w1" gives "mlp.experts.w1"."""
+    *parents, last = name.split(".")
+    start = next((i + 1 for i, part in enumerate(parents) if part.isdecimal()), 0)
+    return ".".join(part for part in (*parents[start:], last) if not part.isdecimal()) or name
+
+
+def fused_name(module: str) -> str:
+    """The matrix that a server makes of this module and its siblings, with one global scale."""
+    parent, dot, last = module.rpartition(".")
+    return f"{parent}{dot}[{_FUSED[last]}]" if last in _FUSED else module
+
+
+def fused_groups(modules: Iterable[str]) -> list[list[str]]:
+    """A module that is not fused is a group of one."""
+    groups: dict[str, list[str]] = {}
+    for module in modules:
+        groups.setdefault(fused_name(module), []).append(module)
+    return list(groups.values())
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sorted, with layer 2 before layer 10."""
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
+
+
+def largest_magnitude(values: np.ndarray) -> float:
+    """Of signed floats; NaN if any is. Their bits are in order, so nothing is converted."""
+    signed, unsigned = (values.view(f"{kind}{values.itemsize}") for kind in "iu")
+    bits = max(
+        int(signed.max(initial=0)), int(unsigned.max(initial=0)) & np.iinfo(signed.dtype).max
+    )
+    return float(np.array(bits, unsigned.dtype).view(values.dtype))

@@ -1,0 +1,32 @@
+"""The error of a large matrix, with only a few of its rows in float64 at a time."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+_VALUES_AT_ONCE = 1 << 21
+
+
+def row_slices(shape: tuple[int, ...]) -> Iterator[slice]:
+    rows = max(1, _VALUES_AT_ONCE // max(1, math.prod(shape[1:])))
+    return (slice(start, start + rows) for start in range(0, shape[0] if all(shape) else 0, rows))
+
+
+class RelativeError:
+    """A relative L2 error, gathered piece by piece."""
+
+    def __init__(self) -> None:
+        self.count, self.wrong, self.whole = 0, 0.0, 0.0
+
+    @np.errstate(all="ignore")
+    def add(self, actual: np.ndarray, expected: np.ndarray) -> None:
+        expected = expected.astype(float).ravel()
+        difference = actual.astype(float).ravel() - expected
+        self.count += 1
+        self.wrong += float(difference @ difference)
+        self.whole += float(expected @ expected)
+
+    @property
+    def relative(self) -> float:
+        return (self.wrong / self.whole) ** 0.5 if self.whole else self.wrong
