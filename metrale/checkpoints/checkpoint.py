@@ -5,6 +5,7 @@ import json
 import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from .layouts import LAYOUTS, SCALES, Layout
 Progress = Callable[[int, int], None]
 """Is told how many steps are done, and how many there are."""
 
+_RESIDENT_BYTES = 1 << 25
 _HARMLESS_FIELDS = {"bias", "k_scale", "v_scale", *(each.input_scale for each in LAYOUTS.values())}
 
 
@@ -31,11 +33,19 @@ class Checkpoint(Mapping[str, np.ndarray]):
         self._tensors = tensors
         self._names = sorted(tensors)
         self._mappings = {stored.mapping for stored in tensors.values()}
+        self._handed_out = 0
         self.config = config
         """The contents of config.json; empty if there is none."""
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._tensors[name].array()
+        stored = self._tensors[name]
+        self._handed_out += stored.nbytes
+        if self._handed_out > _RESIDENT_BYTES:
+            # A pass over the model would keep it all resident. Arrays stay valid without it.
+            for mapping in self._mappings:
+                mapping.madvise(mmap.MADV_DONTNEED)
+            self._handed_out = stored.nbytes
+        return stored.array()
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors
@@ -62,11 +72,6 @@ class Checkpoint(Mapping[str, np.ndarray]):
     def nbytes_of(self, name: str) -> int:
         return self._tensors[name].nbytes
 
-    def release(self) -> None:
-        """Gives back the memory of what has been read. Arrays stay valid, and are read again."""
-        for mapping in self._mappings:
-            mapping.madvise(mmap.MADV_DONTNEED)
-
     def modules(self) -> list[str]:
         """The names that `weight` takes."""
         marks = {mark for each in LAYOUTS.values() for mark in (each.codes, each.global_scale)}
@@ -76,12 +81,12 @@ class Checkpoint(Mapping[str, np.ndarray]):
         )
 
     def nvfp4_modules(self) -> dict[str, Layout]:
-        """The modules that have all three parts of an NVFP4 layer, whatever those hold."""
+        """The modules that have all three parts of an NVFP4 layer, which may yet be unusable."""
         return {
             module: layout
             for module in self.modules()
             for layout in LAYOUTS.values()
-            if all(part in self for part in layout.parts(module))
+            if all(part in self and self.nbytes_of(part) for part in layout.parts(module))
         }
 
     def weight(self, module: str) -> np.ndarray | nvfp4.Tensor:
@@ -111,7 +116,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
             raise CheckpointError(
                 f"{module}.{min(unknown)} would change the layer, and is not applied"
             )
-        if location := self._online_transform():
+        if location := self._online_transform:
             raise CheckpointError(
                 f"config.json transforms the layers' {location} as the model runs, "
                 f"which is not applied"
@@ -128,6 +133,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
             raise CheckpointError(f"{module}.{layout.global_scale} is not positive")
         return tensor
 
+    @cached_property
     def _online_transform(self) -> str | None:
         """Where compressed-tensors would transform activations. Weights come transformed."""
         transforms = json.dumps(self.quantization.get("transform_config"))

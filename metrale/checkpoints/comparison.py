@@ -50,11 +50,6 @@ class _Entry(NamedTuple):
     """Of an NVFP4 layer's weight or input scale."""
 
 
-class _Side(NamedTuple):
-    entries: dict[str, _Entry]
-    release: Callable[[], None] = lambda: None
-
-
 def compare(
     actual: str | os.PathLike[str],
     expected: str | os.PathLike[str],
@@ -65,8 +60,7 @@ def compare(
 
     An NVFP4 layer counts as one tensor, MODULE.weight, in either vendor's layout.
     """
-    sides = _open(actual), _open(expected)
-    ours, theirs = (side.entries for side in sides)
+    ours, theirs = _entries(actual), _entries(expected)
     if len(ours) == len(theirs) == 1 and numpy_files.UNNAMED in ours | theirs:
         name = next(iter(theirs if numpy_files.UNNAMED in ours else ours))
         ours, theirs = (dict.fromkeys([name], *each.values()) for each in (ours, theirs))
@@ -83,16 +77,14 @@ def compare(
             found.same.append(name)
         else:
             found.different[name], found.errors[name] = report, _relative_error(*pair)
-        for side in sides:
-            side.release()
         progress(done, len(shared))
     return found
 
 
-def _open(source: str | os.PathLike[str]) -> _Side:
+def _entries(source: str | os.PathLike[str]) -> dict[str, _Entry]:
     path = Path(os.path.expanduser(source))
     if path.suffix.lower() in numpy_files.SUFFIXES:
-        return _Side({name: _Entry(read) for name, read in numpy_files.readers(path).items()})
+        return {name: _Entry(read) for name, read in numpy_files.readers(path).items()}
     checkpoint = load(source)
     entries = {name: _Entry(partial(checkpoint.__getitem__, name)) for name in checkpoint}
     for module, layout in checkpoint.nvfp4_modules().items():
@@ -101,7 +93,7 @@ def _open(source: str | os.PathLike[str]) -> _Side:
         entries[f"{module}.weight"] = _Entry(partial(_layer, checkpoint, module, layout), layout)
         if entry := entries.pop(f"{module}.{layout.input_scale}", None):
             entries[f"{module}.{MODELOPT.input_scale}"] = entry._replace(layout=layout)
-    return _Side(entries, checkpoint.release)
+    return entries
 
 
 def _layer(checkpoint: Checkpoint, module: str, layout: Layout) -> _Nvfp4:
@@ -134,16 +126,22 @@ def _report(ours: _Value, theirs: _Value) -> "Report":
     if isinstance(ours, _Nvfp4) != isinstance(theirs, _Nvfp4):
         formats = ("NVFP4" if isinstance(each, _Nvfp4) else each.dtype for each in (ours, theirs))
         return testing.Report(False, ["the format is {}, expected {}".format(*formats)])
-    if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
-        types = ours.dtype, theirs.dtype
-        if any(dtype.kind in "SUMmc" or dtype.fields for dtype in types):
-            is_same = (types[0], ours.shape, ours.tobytes()) == (
-                types[1],
-                theirs.shape,
-                theirs.tobytes(),
-            )
-            return testing.Report(is_same, [] if is_same else ["the bytes differ"])
+    if (
+        isinstance(ours, np.ndarray)
+        and isinstance(theirs, np.ndarray)
+        and not _are_real(ours, theirs)
+    ):
+        forms = [f"{each.dtype} {each.shape}" for each in (ours, theirs)]
+        is_same = forms[0] == forms[1] and ours.tobytes() == theirs.tobytes()
+        return testing.Report(is_same, [] if is_same else ["{} differs from {}".format(*forms)])
     return testing.compare(ours, theirs)
+
+
+def _are_real(*sides: np.ndarray) -> bool:
+    """Text, dates, complex numbers, records and empty arrays can only be the same or not."""
+    return all(
+        each.size and each.dtype.kind not in "SUMmc" and not each.dtype.fields for each in sides
+    )
 
 
 def _relative_error(ours: _Value, theirs: _Value) -> float | None:

@@ -57,13 +57,18 @@ def read_tensors(file: Path) -> dict[str, Stored]:
         # The library checks the header against the file, but cannot return every dtype.
         with file.open("rb") as opened, safetensors.safe_open(file, "numpy"):
             mapping = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-    except (OSError, safetensors.SafetensorError) as error:
+    except OSError as error:
+        raise CheckpointError(f"{file} cannot be opened: {error}") from error
+    except safetensors.SafetensorError as error:
         raise CheckpointError(f"{file} is not a whole safetensors file: {error}") from error
     header_end = _LENGTH_BYTES + int.from_bytes(mapping[:_LENGTH_BYTES], "little")
     header = json.loads(mapping[_LENGTH_BYTES:header_end])
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
+        # Unlike the format, the library takes a list for an entry, and an object for a dtype.
+        if not isinstance(entry, dict) or not isinstance(entry["dtype"], str):
+            raise CheckpointError(f"{file} has a malformed entry for {name}")
         dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
         tensors[name] = Stored(name, file, dtype, shape, mapping, header_end + start, end - start)
     return tensors

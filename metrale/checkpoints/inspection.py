@@ -58,7 +58,6 @@ def inspect(
     found: list[Finding] = []
     for done, check in enumerate(checks, 1):
         found += check
-        checkpoint.release()
         progress(done, len(checks))
 
     kinds, family = _kinds(checkpoint, layouts, others), checkpoint.config.get("model_type")

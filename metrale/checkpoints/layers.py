@@ -9,6 +9,10 @@ from .. import nvfp4
 from ..arrays import FLOATS
 from ..reference.nvfp4 import BLOCK
 
+OTHER_TOWER = re.compile(r"(.*(vision|visual|audio|projector)|(.*\.)?mtp\.)")
+"""Matches the start of what is no part of the language model proper."""
+EXPERTS = ".experts."
+
 _LOOKUP_TABLE = re.compile(r"(embed_tokens|embed_in|embed_positions|embeddings?|wte|wpe|^shared)$")
 _FUSED = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),

@@ -127,14 +127,12 @@ def _converted(
     """The new checkpoint's tensors. The parts of a layer come together."""
     for name in in_order(checkpoint.keys() - {f"{module}.weight" for module in modules}):
         yield {name: checkpoint[name]}
-        checkpoint.release()
     done = 0
     for group in fused_groups(modules):
         amax = _shared_amax(checkpoint, group, recipe, layout)
         for module in group:
             source = arrays.moved(checkpoint[f"{module}.weight"], device)
             yield layout.tensors(module, nvfp4.quantize(source, recipe=recipe, amax=amax).to("cpu"))
-            checkpoint.release()
             progress(done := done + 1, len(modules))
 
 

@@ -5,13 +5,10 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from .checkpoint import Checkpoint
-from .layers import fused_name, in_order, is_lookup_table, why_unfit
+from .layers import EXPERTS, OTHER_TOWER, fused_name, in_order, is_lookup_table, why_unfit
 
 _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
-_KEPT_EXACT = {
-    "it routes between experts": re.compile(r"router|\.(gate|shared_expert_gate)$"),
-    "it is no part of the language model": re.compile(r"vision|visual|audio|projector|(^|\.)mtp\."),
-}
+_ROUTER = re.compile(r"router|\.(gate|shared_expert_gate)$")
 _FAMILIES_STORED_TRANSPOSED = ("gpt2", "openai-gpt", "imagegpt")
 
 
@@ -38,9 +35,10 @@ def _why_left(checkpoint: Checkpoint, name: str, ignore: Sequence[str]) -> str |
         return "it is an embedding"
     if not _IN_A_LAYER.search(name):
         return "it is outside the numbered layers, as a head is"
-    for reason, pattern in _KEPT_EXACT.items():
-        if pattern.search(module):
-            return reason
+    if _ROUTER.search(module):
+        return "it routes between experts"
+    if OTHER_TOWER.match(module):
+        return "it is no part of the language model"
     if len(checkpoint.shape_of(name)) > 2:
         return "it is a stack of experts or a convolution; the layouts hold matrices"
     if module == name or checkpoint.config.get("model_type") in _FAMILIES_STORED_TRANSPOSED:
@@ -50,5 +48,5 @@ def _why_left(checkpoint: Checkpoint, name: str, ignore: Sequence[str]) -> str |
 
 def _format_group(module: str) -> str:
     """One kernel runs all experts of a layer, and one the parts of a fused matrix."""
-    layer, experts, _ = module.partition(".experts.")
+    layer, experts, _ = module.partition(EXPERTS)
     return layer + experts if experts else fused_name(module)

@@ -9,10 +9,10 @@ import typer
 from .. import checkpoints, nvfp4
 from ..checkpoints.comparison import Comparison
 from ..checkpoints.inspection import Summary
-from ..checkpoints.layers import kind_of
+from ..checkpoints.layers import EXPERTS, kind_of
 from ..checkpoints.layouts import LAYOUTS
 from .models import DeviceName, _chosen
-from .terminal import JsonFlag, counting, print_json, print_table, say
+from .terminal import JsonFlag, counting, note, print_json, print_table, say
 
 _FILE = "A .safetensors, .npy or .npz file, a model's folder, or a hub name."
 
@@ -48,6 +48,8 @@ def quantize(
             device=device,
             progress=progress,
         )
+    if layout == "compressed-tensors" and any(EXPERTS in n for n in written.quantized):
+        note("Beware: transformers 5.27 loads NVFP4 experts without their global scales, wrongly.")
     if as_json:
         options = {"layout": layout, "recipe": recipe, "device": device}
         return print_json(asdict(written) | {"folder": str(written.folder)} | options)
