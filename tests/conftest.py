@@ -17,6 +17,12 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--real-models", action="store_true", help="also test models from the hub")
     parser.addoption(
+        "--stress-seeds",
+        metavar="[START:]STOP",
+        default="2",
+        help="the seeds with which test_stress.py holds each operation's kernel to its twin",
+    )
+    parser.addoption(
         "--record-digests",
         metavar="FILE",
         help="on an H100, write the digests of the kernels' outputs to FILE",

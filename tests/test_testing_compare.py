@@ -251,6 +251,7 @@ def test_no_cause_is_named_for_unrelated_data_or_noise(n, blocks, seed):
     assert causes(other.astype(BF16), x.astype(BF16)) == set()
     assert causes(nvfp4.quantize(other), nvfp4.quantize(x)) == set()
     assert causes(nvfp4.quantize(x, recipe="modelopt"), nvfp4.quantize(x)) == set()
+    assert compare(np.maximum(other[:, 0], 0), np.maximum(x[:, 0], 0)).causes == {}
     assert compare((x * (1 + other / 1000)).astype(BF16), x.astype(BF16)).causes == {}
 
 

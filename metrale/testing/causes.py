@@ -9,6 +9,7 @@ Causes = dict[str, str]
 
 _LEAST_FOR_A_PATTERN = 10  # ten coins fall the same way once in 512 tries
 _LEAST_UNWRITTEN = 4
+_MOST_LUCK = 1e-6
 _LEAST_TILE = 16
 
 
@@ -49,6 +50,10 @@ def _unwritten(
         wrong = found.count - sum(found.kinds[kind] for kind in ("signed zero", "actual flushed"))
         if wrong < max(_LEAST_UNWRITTEN, actual[tail].size / 2) or _is_filled(expected[tail]):
             continue
+        before = (*written[:axis], slice(start))
+        rate = _rate_of(bits[last], bits[before], bits_of(expected))
+        if not is_nan and rate ** actual[tail].size > _MOST_LUCK:
+            continue
         if start == 0:
             return {"unwritten output": f"All {part} hold {filling}."}, (slice(0),)
         stops[axis] = start
@@ -58,6 +63,13 @@ def _unwritten(
         return None
     evidence = f"All {part} {' and '.join(places)} hold {filling}."
     return {"unwritten tail tile": evidence}, tuple(map(slice, stops))
+
+
+def _rate_of(value: np.generic, *samples: np.ndarray) -> float:
+    """How often it occurs anyway, as zero does after a ReLU."""
+    parts = (part for sample in samples for _, _, part, _ in pieces(sample, sample))
+    count = sum(int(np.count_nonzero(part == value)) for part in parts)
+    return (count + 1) / (sum(sample.size for sample in samples) + 2)
 
 
 def _is_filled(values: np.ndarray) -> bool:

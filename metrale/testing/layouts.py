@@ -1,5 +1,6 @@
 """Finds the rearrangement, if there is one, that turns one array into another."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,10 +8,10 @@ import numpy as np
 
 from .. import reference
 from ..reference.floats import U8
-from .tally import bits_of, pieces
+from .tally import bits_of, is_float, pieces
 
 # Fewer differences than these can vanish under a rearrangement by luck.
-_LEAST_IF_ALL_MENDED = 4
+_LEAST_IF_ALL_MENDED = 8
 _LEAST_IF_MOST_MENDED = 32
 
 
@@ -53,15 +54,10 @@ def _unequal_by_luck(values: np.ndarray) -> int:
 
 
 def _candidates(part: str, actual: np.ndarray, expected: np.ndarray) -> Iterator[Rearranged]:
-    if actual.shape == expected.shape and actual.ndim:
-        if actual.dtype == U8 and part != "scales":
-            evidence = "The two codes of each byte are in the other order"
-            yield Rearranged("swapped nibbles", evidence, _nibbles_swapped(actual), expected)
-        elif part == "values" and actual.shape[-1] % 2 == 0 and actual.dtype.kind not in "iub":
-            evidence = "Even and odd columns have changed places, as if decoded high nibble first"
-            pairs = actual.reshape(*actual.shape[:-1], actual.shape[-1] // 2, 2)
-            swapped = np.stack([pairs[..., 1], pairs[..., 0]], -1).reshape(actual.shape)
-            yield Rearranged("swapped nibbles", evidence, swapped, expected)
+    is_packed = actual.dtype == U8
+    is_decoded = part == "values" and is_float(actual.dtype) and actual.ndim > 0
+    if actual.shape == expected.shape and (is_packed or (is_decoded and actual.shape[-1] % 2 == 0)):
+        yield from _with_pairs_swapped(actual, expected)
     if part != "global scales":
         for name, layout, plain in _layouts(part, actual, expected.shape):
             yield Rearranged(name, f"Actual is {layout}", plain, expected)
@@ -69,11 +65,24 @@ def _candidates(part: str, actual: np.ndarray, expected: np.ndarray) -> Iterator
             yield Rearranged(name, f"Expected is {layout}", actual, plain)
 
 
-def _nibbles_swapped(codes: np.ndarray) -> np.ndarray:
-    swapped = np.empty(codes.shape, U8)
-    for _, _, source, target in pieces(codes, swapped):
-        target[...] = source * np.uint8(16) | source >> 4
-    return swapped
+def _with_pairs_swapped(actual: np.ndarray, expected: np.ndarray) -> Iterator[Rearranged]:
+    """Copies the whole array only if swapping helps where the differences begin."""
+    for _, _, ours, theirs in pieces(actual, expected):
+        if before := _unequal(ours, theirs, ours.size):
+            if _unequal(_swapped(ours), theirs, before) > before / 2:
+                return
+            break
+    swapped = np.empty(actual.shape, actual.dtype)
+    for _, _, source, target in pieces(actual, swapped):
+        target[...] = _swapped(source)
+    evidence = "Even and odd columns have changed places, as when the high nibble comes first"
+    yield Rearranged("swapped nibbles", evidence, swapped, expected)
+
+
+def _swapped(matrix: np.ndarray) -> np.ndarray:
+    if matrix.dtype == U8:
+        return matrix * np.uint8(16) | matrix >> 4
+    return np.stack([matrix[:, 1::2], matrix[:, 0::2]], -1).reshape(matrix.shape)
 
 
 def _layouts(
@@ -83,15 +92,15 @@ def _layouts(
     if len(shape) < 2 or not stored.size:
         return
     *batch, rows, columns = shape
-    if stored.size == np.prod(shape) and min(rows, columns) > 1:
+    if stored.size == math.prod(shape) and min(rows, columns) > 1:
         plain = stored.reshape(*batch, columns, rows).swapaxes(-1, -2)
         yield f"transposed {part}", "stored with the last two axes swapped", plain
     if stored.itemsize == 1 and part != "codes":
         layout = "in the tiles of 128 rows by 4 blocks that CUTLASS and cuBLAS read"
         # Leading axes are either a batch of matrices or more rows of one.
-        for lead, height in {(tuple(batch), rows), ((), int(np.prod(shape[:-1])))}:
+        for lead, height in dict.fromkeys([(tuple(batch), rows), ((), math.prod(shape[:-1]))]):
             size = reference.nvfp4.swizzled_size(height, columns)
-            if stored.size == np.prod(lead) * size:
+            if stored.size == math.prod(lead) * size:
                 flat = stored.view(U8).reshape(*lead, size)
                 plain = reference.nvfp4.unswizzle_scales(flat, (height, columns))
                 yield "swizzled scales", layout, plain.reshape(shape).view(stored.dtype)

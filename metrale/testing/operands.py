@@ -24,6 +24,10 @@ def host_array(name: str, value: Any) -> np.ndarray:
     return arrays.moved(found, None)
 
 
+def host_floats(name: str, value: object, min_ndim: int = 0) -> np.ndarray:
+    return arrays.array(name, host_array(name, value), (*arrays.FLOATS, np.dtype(float)), min_ndim)
+
+
 def is_nvfp4(value: object) -> bool:
     return isinstance(value, nvfp4.Tensor | HostTensor | tuple)
 

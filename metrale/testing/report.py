@@ -37,8 +37,12 @@ class Difference:
             text += f"; in {self.nans:,} only one side is NaN"
         text += f"\n  first at {list(self.first)}: {self.actual}, expected {self.expected}"
         if self.count > 1:
-            text += f"\n  all within [{', '.join(f'{start}:{stop}' for start, stop in self.box)}]"
+            text += f"\n  all within {box_text(self.box)}"
         return text
+
+
+def box_text(box: tuple[tuple[int, int], ...]) -> str:
+    return f"[{', '.join(f'{start}:{stop}' for start, stop in box)}]"
 
 
 class Readable:

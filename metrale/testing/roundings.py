@@ -1,0 +1,57 @@
+"""What roundings and float32 sums can lose. docs/testing.md has the derivations."""
+
+from typing import NamedTuple
+
+import numpy as np
+from ml_dtypes import finfo
+from numpy.typing import DTypeLike
+
+from .. import arrays
+from ..arrays import FLOATS
+from ..reference.floats import F32
+from ..reference.gpu import round_up
+from ..reference.sums import STEP
+
+UNIT = 2.0**-24  # the relative error of one rounding to float32
+SPARE = 8 * UNIT  # for decoding, scaling, dividing and the like
+LEAST_NORMAL = float(finfo(F32).smallest_normal)
+ROWS_AT_ONCE = 256
+_MOST_ROUNDINGS = 1 << 16
+
+
+class Rounding(NamedTuple):
+    """The most that some roundings change a value v is relative * |v| + absolute."""
+
+    relative: float
+    absolute: float
+
+    @classmethod
+    def of(cls, name: str, count: int, dtype: np.dtype) -> "Rounding":
+        count, limits = arrays.integer(name, count, 0, _MOST_ROUNDINGS), finfo(dtype)
+        relative = compounded(count, float(limits.eps) / 2)
+        return cls(relative, count * float(limits.smallest_subnormal) / 2 * (1 + relative))
+
+    def __call__(self, sizes: np.ndarray) -> np.ndarray:
+        return self.relative * sizes + self.absolute
+
+
+def compounded(count: float, unit: float) -> float:
+    return float(np.expm1(count * np.log1p(unit)))
+
+
+def aligned_sizes(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A tensor core aligns a subnormal as if it were the least normal number."""
+    return np.maximum(np.abs(values), float(finfo(dtype).smallest_normal) * (values != 0))
+
+
+def summing_error(terms: int, exact: np.ndarray, sizes: np.ndarray, unit: float) -> np.ndarray:
+    """`sizes` is the sum of the terms' magnitudes. No partial sum exceeds its larger half."""
+    largest_partial = (sizes + np.abs(exact)) / 2
+    lost = compounded(round_up(terms, STEP), unit) * largest_partial
+    return lost + SPARE * sizes + terms * LEAST_NORMAL * (sizes > 0)
+
+
+def narrow_type(name: str, chosen: DTypeLike | None, operand: np.dtype) -> np.dtype:
+    if chosen is None:
+        return operand if operand in FLOATS else F32
+    return arrays.checked_dtype(f"{name}: rounded_to", chosen, FLOATS)
