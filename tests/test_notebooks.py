@@ -85,4 +85,6 @@ def test_find_a_bug(run):
     assert found["second"].differences[0].count == 80
     assert found["block"].scaled[found["place"][1] % 16] == -1.25
     assert found["third"].equal
-    assert list(found["fourth"].causes) == ["signed zeros"]
+    assert set(found["candidates"].recipes) == {"modelopt", "torchao", "compressed-tensors"}
+    assert list(found["failures"][0].causes) == ["signed zeros"]
+    assert [verdict.within for verdict in found["verdicts"].values()] == [True, False]
