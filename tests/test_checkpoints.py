@@ -1,7 +1,9 @@
 import hashlib
 import json
 import mmap
+import os
 import shutil
+import struct
 
 import huggingface_hub
 import numpy as np
@@ -11,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from metrale import checkpoints
+from metrale import checkpoints, turboquant
 from metrale.checkpoints import CheckpointError
 from metrale.reference.floats import BF16, E4M3, F16, F32
 
@@ -117,6 +119,55 @@ def test_a_truncated_file_is_refused(sharded, share):
         checkpoints.load(sharded / "cut")
 
 
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"dtype": "U8", "shape": [1 << 40], "data_offsets": [0, 1 << 40]}, "is not a whole"),
+        ({"dtype": "U8", "shape": [1 << 62, 1 << 62], "data_offsets": [0, 4]}, "is not a whole"),
+        ({"dtype": "U8", "shape": [4] + [1] * 70, "data_offsets": [0, 4]}, "NumPy cannot hold"),
+        ({"dtype": "F4", "shape": [8], "data_offsets": [0, 4]}, "has dtype F4"),
+        ({"dtype": {"U8": None}, "shape": [4], "data_offsets": [0, 4]}, "malformed entry for a"),
+        (["U8", [4], [0, 4]], "malformed entry for a"),
+    ],
+)
+def test_a_lying_header_is_refused(tmp_path, entry, message):
+    header = json.dumps({"a": entry}).encode()
+    (tmp_path / "lie").write_bytes(struct.pack("<Q", len(header)) + header + bytes(4))
+    with pytest.raises(CheckpointError, match=f"lie .*{message}"):
+        checkpoints.load(tmp_path / "lie")["a"]
+
+
+@pytest.mark.parametrize("name", ["config.json", INDEX, SHARDS[0]])
+def test_a_pipe_is_refused_and_not_waited_for(sharded, name):
+    (sharded / name).unlink()
+    os.mkfifo(sharded / name)
+    with pytest.raises(CheckpointError, match=f"{name} is not a regular file"):
+        checkpoints.load(sharded)
+    with pytest.raises(OSError, match=f"{name} is not a regular file"):
+        turboquant.Cache.load(sharded / name)
+
+
+def test_names_in_another_letter_case(sharded):
+    for file in list(sharded.iterdir()):
+        file.rename(sharded / file.name.upper())
+    assert checkpoints.load(sharded).config == {"name": "café"}
+    assert_holds_the_tensors(checkpoints.load(sharded))
+    (sharded / INDEX.upper()).unlink()
+    assert_holds_the_tensors(checkpoints.load(sharded))
+
+
+def test_a_tensor_that_the_index_forgets_is_kept(sharded):
+    (sharded / INDEX).write_text(
+        json.dumps({"weight_map": dict(zip(TENSORS, SHARDS, strict=False))})
+    )
+    assert_holds_the_tensors(checkpoints.load(sharded))
+
+
+def test_arrays_outlive_the_dropping_of_their_pages(sharded, monkeypatch):
+    monkeypatch.setattr(checkpoints.checkpoint, "_RESIDENT_BYTES", 0)
+    assert_holds_the_tensors(dict(checkpoints.load(sharded)))
+
+
 def test_a_folder_without_tensors_is_refused(tmp_path):
     (tmp_path / "pytorch_model.bin").write_bytes(b"never opened")
     with pytest.raises(CheckpointError, match=r"no \.safetensors"):
@@ -138,6 +189,24 @@ def test_the_vendors_checkpoints_decode_as_the_vendors_do(vendor, dtype):
     for module, digest in zip(expected["modules"], expected["sha256"], strict=True):
         values = checkpoint.weight(module).dequantize(dtype=dtype).astype(F32) + np.float32(0)
         assert hashlib.sha256(values.tobytes()).hexdigest() == digest
+
+
+def test_a_multiplier_and_its_divisor_give_the_same_values(tmp_path):
+    codes, scales = np.arange(16, dtype=np.uint8).reshape(2, 8) * 17, np.full((2, 1), 1.25, E4M3)
+    tensors = {
+        "a.weight": codes,
+        "a.weight_scale": scales,
+        "a.weight_scale_2": np.array(2.0**-12, F32),
+    }
+    tensors |= {
+        "b.weight_packed": codes,
+        "b.weight_scale": scales,
+        "b.weight_global_scale": np.array([4096], F32),
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    a, b = (checkpoints.load(tmp_path).weight(module).dequantize() for module in "ab")
+    assert_same_bytes(a, b)
+    assert a[0, -1] == 6 * 1.25 / 4096
 
 
 @pytest.mark.parametrize(

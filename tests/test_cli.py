@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from checkpoint_helpers import MLP, WEIGHTS, save_model
 from helpers import DATA, gaussian
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
@@ -91,11 +92,63 @@ def test_names_from_a_file_stay_text(tmp_path):
     assert "NaN" not in metrale("check", tmp_path, "--json", gpu=False).stdout
 
 
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def test_quantize_then_inspect_then_compare(tmp_path):
+    source, a, b = save_model(tmp_path / "source"), tmp_path / "a", tmp_path / "b"
+    run = invoke("quantize", source, a, "--ignore", "*.down_proj")
+    assert run.exit_code == 0
+    assert "Left mlp.down_proj: it was to be ignored.\nQuantised 6 matrices" in run.stdout
+    run = invoke("quantize", source, b, "--layout", "modelopt", "--json")
+    assert len(json.loads(run.stdout)["quantized"]) == 7
+
+    run = invoke("inspect", b)
+    assert run.exit_code == 0
+    assert run.stdout.splitlines()[2].split()[:4] == ["mlp.down_proj", "1", "32x48", "NVFP4"]
+    assert "modelopt, weights only (W4A16).\nFlagged: nothing." in run.stdout
+
+    assert invoke("compare", a, a).exit_code == 0
+    run = invoke("compare", a, b, "--json")
+    assert run.exit_code == 1
+    assert list(json.loads(run.stdout)["different"]) == [f"{MLP}.down_proj.weight"]
+    run = invoke("compare", b, source, "--limit", 2)
+    assert run.stdout.count("relative L2 error 0.0") == 2
+    assert "... and 5 more\nTensors: 4 the same, 7 different" in run.stdout
+
+
+def test_quantize_warns_of_experts_that_transformers_would_misread(tmp_path):
+    source = save_model(tmp_path / "source", {f"{MLP}.experts.0.w2.weight": gaussian(0, 4, 16)})
+    assert "Beware" in invoke("quantize", source, tmp_path / "a").stderr
+    assert "Beware" not in invoke("quantize", source, tmp_path / "b", "--layout", "modelopt").stderr
+
+
+def test_the_checkpoint_commands_keep_a_file_s_text_as_text(tmp_path):
+    name = "[red]\x1b[2J\nname"
+    tensors = WEIGHTS | {name: np.full((1, 1), np.nan)}
+    source = save_model(tmp_path / "source", tensors, model_type=name)
+    other = save_model(tmp_path / "other", {name: np.ones((1, 1))})
+    for status, *arguments in [
+        (0, "quantize", source, tmp_path / "new"),
+        (1, "inspect", source),
+        (1, "compare", source, other),
+    ]:
+        run = invoke(*arguments)
+        assert run.exit_code == status
+        assert "\x1b" not in run.output
+        assert r"[red]\x1b[2J\nname" in run.stdout
+    assert json.loads(invoke("inspect", source, "--json").stdout)["model_type"] == name
+    assert "NaN" not in invoke("compare", source, other, "--json").stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["check", "/no/such/folder"], "/no/such/folder does not exist"),
         (["check", "--recipe", "best"], "'best'"),
+        (["quantize", DATA / "checkpoints" / "modelopt", "unwritten"], "is quantised already"),
+        (["compare", "absent.safetensors", "absent.npy"], "absent.safetensors does not exist"),
         (["bench", "nothing-like-it"], "no case matches"),
         (["bench", "twin.best/n16/k16"], "'best'"),
         (["bench", "gemv"], "need a GPU"),

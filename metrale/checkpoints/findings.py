@@ -11,9 +11,10 @@ from ..reference.floats import E4M3_LARGEST, E4M3_VALUES
 from .checkpoint import Checkpoint, OtherFormatError
 from .files import CheckpointError
 from .layers import largest_magnitude
-from .layouts import CONFIG, SCALES, Layout
+from .layouts import COMPRESSED_TENSORS, CONFIG, SCALES, Layout
 
 _SIGNED_FLOATS = ("BF16", "F16", "F32", "F64", "F8_E4M3", "F8_E5M2")
+_MAGNITUDES = 0x7777777777777777  # of a block's 16 codes
 _LEAST_NORMAL_SCALE = 0x08
 _LEAST_PILE_BLOCKS, _LEAST_PILE_SHARE = 16, 0.01
 _LARGEST_LIKELY_WEIGHT = 1e4  # an inverted global scale gives 2688^2 / amax
@@ -57,8 +58,12 @@ def _in_scales(module: str, weight: nvfp4.Tensor) -> Iterator[Finding]:
 
     if counts[0]:  # neither vendor writes it, not even for a block of zeros
         yield Finding("zero", some(counts[0], "the scale 0, and so decode to zeros"))
-    if (subnormal := counts[1:_LEAST_NORMAL_SCALE].sum()) > blocks / 2:
-        yield Finding("underflow", some(subnormal, "a subnormal scale; the amax is far too large"))
+    # A block of zeros may have any scale.
+    used = weight.scales[(np.ascontiguousarray(weight.codes).view(np.uint64) & _MAGNITUDES) != 0]
+    if not used.size:
+        yield Finding("zero", f"{module}: every code is zero")
+    if (subnormal := int((used < _LEAST_NORMAL_SCALE).sum())) > used.size / 2:
+        yield Finding("underflow", some(subnormal, "a subnormal scale, and so few bits"))
     # The block that holds the amax has 448 by design. Only clipping piles blocks up there.
     *below, top = counts[-3:]
     if top > max(sum(below), _LEAST_PILE_BLOCKS, _LEAST_PILE_SHARE * blocks):
@@ -100,6 +105,9 @@ def in_config(checkpoint: Checkpoint, layouts: list[str]) -> Iterator[Finding]:
         yield Finding("config", f"the layers are in two layouts: {' and '.join(layouts)}")
     elif layouts and method and not str(method).replace("_", "-").startswith(layouts[0]):
         yield Finding("config", f"{CONFIG} says {method}, but the layout is {layouts[0]}")
+    elif layouts == [COMPRESSED_TENSORS.name] and checkpoint.config and not method:
+        # ModelOpt may keep its description in a file of its own.
+        yield Finding("config", f"{CONFIG} has no quantization_config, which loaders need")
 
 
 def _number(checkpoint: Checkpoint, name: str) -> str:

@@ -18,7 +18,7 @@ from .folders import folder_with, load, settings
 from .layers import fused_groups, in_order, largest_magnitude
 from .layouts import CONFIG, LAYOUTS, MODELOPT_CONFIG, Layout
 from .selection import select
-from .writing import copy_companions, new_folder, write_json, write_shards
+from .writing import copy_companions, folder_with_companions, new_folder, write_json, write_shards
 
 _QUANTIZED_ENDINGS = (".weight_scale", ".weight_scale_inv", ".weight_packed", ".qweight")
 _LEAST_INVERTIBLE_AMAX = 2.0**-110  # below it, a global scale's reciprocal would overflow
@@ -58,12 +58,12 @@ def quantize(
     ignore: patterns such as "*.down_proj", of modules to leave as they are.
     shard_bytes: the size of a file, which also bounds the memory that is used.
     """
-    name = "checkpoints.quantize: "
+    prefix = "checkpoints.quantize: "
     if layout not in LAYOUTS:
-        raise ValueError(f"{name}layout is {layout!r}; it must be one of {tuple(LAYOUTS)}")
-    checked_rule(name, recipe, None, None, None)
-    shard_bytes = arrays.integer(f"{name}shard_bytes", shard_bytes, 1, 1 << 62)
-    site = arrays.parse_device(f"{name}device", device)
+        raise ValueError(f"{prefix}layout is {layout!r}; it must be one of {tuple(LAYOUTS)}")
+    checked_rule(prefix, recipe, None, None, None)
+    shard_bytes = arrays.integer(f"{prefix}shard_bytes", shard_bytes, 1, 1 << 62)
+    site = arrays.parse_device(f"{prefix}device", device)
 
     source_folder = _unquantized_model(source)  # these two before any weight is downloaded
     folder = new_folder(target, source_folder)
@@ -75,13 +75,14 @@ def quantize(
         reasons = "; ".join(dict.fromkeys(left.values())) or "it has no matrix"
         raise CheckpointError(f"{source} has no layer to quantise ({reasons})")
 
+    companions = folder_with_companions(source)
     tensors = _converted(checkpoint, modules, LAYOUTS[layout], recipe, site, progress)
     descriptions = LAYOUTS[layout].describe(checkpoint.config, _ignored(left))
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with drafted(folder) as draft:
             draft.mkdir()
-            copy_companions(source, draft)
+            copy_companions(companions, draft)
             write_shards(draft, tensors, shard_bytes)
             for file, contents in descriptions.items():
                 write_json(draft / file, contents)

@@ -25,16 +25,8 @@ _TEXT_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
-_COMPANIONS = (
-    "*.json",
-    "*.txt",
-    "*.jinja",
-    "*.model",
-    "*.tiktoken",
-    "*.py",
-    "licen[cs]e*",
-    "notice*",
-)
+_LEGAL = ("licen[cs]e*", "notice*")
+_COMPANIONS = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", *_LEGAL)
 _TEMPLATES = "additional_chat_templates"
 
 
@@ -87,9 +79,12 @@ def write_json(file: Path, value: dict[str, Any]) -> None:
     file.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def copy_companions(source: str | os.PathLike[str], target: Path) -> None:
+def folder_with_companions(source: str | os.PathLike[str]) -> Path:
+    return folder_with(source, *_COMPANIONS, *map(str.upper, _LEGAL))  # the hub minds the case
+
+
+def copy_companions(folder: Path, target: Path) -> None:
     """The tokenizer, the generation settings, the licence, and code that the config may name."""
-    folder = folder_with(source, *_COMPANIONS, "LICEN[CS]E*", "NOTICE*")
     for file in sorted(folder.glob("[!.]*")):
         name = file.name.lower()
         if name in _TEXT_FILES:  # transformers reads only these names, and only plain UTF-8
