@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from moe_helpers import layer
 
 from metrale import display, fp8kv, models, nvfp4, turboquant
-from metrale.fp8kv.pool import PoolArrays
 from metrale.nvfp4.tensor import from_parts
 from metrale.reference.floats import BF16, F16, F32, U8, encode_e2m1
 
@@ -41,13 +40,12 @@ def assert_counts(shown, values, nbytes):
     assert table(shown)["in all"] == [f"{nbytes:,}", f"{8 * nbytes / values:.3f}"]
 
 
-def labelled(recipe):
-    w = nvfp4.quantize(gaussian(0, 32, 64), recipe=recipe)
-    return from_parts(w.codes, w.scales, w.global_scale, w.divides, recipe)
+def quantized(recipe, device="cpu", **options):
+    return nvfp4.quantize(on(device, gaussian(0, 32, 64)), recipe=recipe, **options)
 
 
 def test_a_tensor_in_words():
-    assert repr(labelled("modelopt")) == (
+    assert repr(quantized("modelopt")) == (
         "<nvfp4.Tensor: shape=(32, 64), recipe='modelopt', device='cpu'; "
         "2,048 values in 1.2 kB, 4.52 bits a value>"
     )
@@ -63,10 +61,11 @@ def test_a_tensor_counts_its_scales_and_padding(device):
 
 
 def test_the_recipe_follows_the_bytes(device):
-    w = labelled("torchao").to(device)
+    w = quantized("torchao", device)
     for each in w.to("cpu"), w[3:5], pickle.loads(pickle.dumps(w)), nvfp4.concatenate([w, w]):
         assert "recipe='torchao'" in repr(each)
-    assert "recipe" not in repr(nvfp4.concatenate([w, labelled("search").to(device)]))
+    assert "recipe" not in repr(nvfp4.concatenate([w, quantized("search", device)]))
+    assert "recipe='modelopt'" in repr(quantized("modelopt", device, out=w))
 
 
 @given(
@@ -113,12 +112,12 @@ def test_experts_count_every_matrix(device, stored, gated):
     experts = layer(3, 48, 16, gated=gated, stored=stored, first_id=6, layer_size=12).to(device)
     assert_counts(experts, 3 * (2 + gated) * 48 * 16, experts.nbytes)
     assert "experts=3, first_id=6, layer_size=12, hidden=48, intermediate=16" in repr(experts)
-    assert ("weights='bfloat16'" if stored is BF16 else "weights='nvfp4'") in repr(experts)
+    assert ("weights='bfloat16'" if stored is BF16 else "recipe='modelopt'") in repr(experts)
 
 
 @pytest.mark.parametrize(("scales", "row_bytes"), [("float32", 580), ("ue8m0", 584)])
 def test_a_pool_counts_its_rope_values_and_scales(device, scales, row_bytes):
-    pool = PoolArrays(*fp8kv.new_pool(3, 4, scales=scales, device=device))
+    pool = fp8kv.new_pool(3, 4, scales=scales, device=device)
     assert_counts(pool, 12 * 512, 12 * row_bytes)
     assert f"scales={scales!r}" in repr(pool)
 
@@ -131,6 +130,7 @@ def test_a_model_counts_each_matrix_of_its_checkpoint_once(device, tmp_path, fam
     model = models.load(write_model(tmp_path, config, shapes), weights=weights, device=device)
     values = sum(int(np.prod(shape)) for shape in shapes.values() if len(shape) > 1)
     assert f"weights={weights!r}" in repr(model)
+    assert ("recipe='search'" in repr(model)) == (weights == "nvfp4")
     assert f"; {values:,} values" in repr(model)
     if (weights, device) == ("bf16", "cpu"):
         vectors = sum(shape[0] for shape in shapes.values() if len(shape) == 1)
@@ -144,7 +144,7 @@ def test_what_holds_no_values_has_no_bits_a_value(device):
     for empty in (
         nvfp4.quantize(on(device, gaussian(0, 0, 16))),
         turboquant.Cache(2, 1, 32, 8, device=device),
-        PoolArrays(*fp8kv.new_pool(0, 4, device=device)),
+        fp8kv.split_pages(fp8kv.new_pages(0, 4, device=device)),
     ):
         assert f"device='{device}" in repr(empty)
         assert "bits a value" not in repr(empty) + empty._repr_html_()

@@ -5,7 +5,7 @@ from ..arrays import Array
 from ..reference.floats import BF16, F32, U8
 from ..reference.fp8kv.formats import scale_groups
 from ..reference.gpu import round_up
-from .pool import MAX_HEAD_DIM, MAX_ROWS
+from .pool import MAX_HEAD_DIM, MAX_ROWS, PoolArrays
 
 SCALE_FORMATS = ("float32", "ue8m0")
 
@@ -22,7 +22,7 @@ def new_pool(
     head_dim: int = 512,
     rope_dim: int = 64,
     device: str = "cpu",
-) -> tuple[Array, Array, Array]:
+) -> PoolArrays:
     """Zeroed codes, rope and scales, as three dense arrays. `scales` is "float32" or "ue8m0"."""
     entries = arrays.integer("fp8kv.new_pool: entries", entries, 1, MAX_ROWS)
     blocks = arrays.integer("fp8kv.new_pool: blocks", blocks, 0, MAX_ROWS // entries)
@@ -33,7 +33,7 @@ def new_pool(
     site = arrays.parse_device("fp8kv.new_pool: device", device)
     rows, code_dims = (blocks, entries), head_dim - rope_dim
     groups = round_up(scale_groups(code_dims), _SCALE_BYTES)
-    return (
+    return PoolArrays(
         arrays.zeros((*rows, code_dims), U8, site),
         arrays.zeros((*rows, rope_dim), BF16, site),
         arrays.zeros(rows, F32, site)
@@ -52,7 +52,7 @@ def new_pages(pages: int, page_size: int, *, device: str = "cpu") -> Array:
     return padded[:, :page_bytes].reshape(pages, page_size, 1, _ROW_BYTES)
 
 
-def split_pages(pages: Array, *, page_size: int | None = None) -> tuple[Array, Array, Array]:
+def split_pages(pages: Array, *, page_size: int | None = None) -> PoolArrays:
     """The codes, rope and scales of a FlashMLA or vLLM cache, as views of its memory.
 
     `pages` is bytes [pages, P, 584] or [pages, P, 1, 584], or [pages, bytes] with `page_size`.
@@ -77,4 +77,4 @@ def split_pages(pages: Array, *, page_size: int | None = None) -> tuple[Array, A
     flat = pages if len(page) == 1 else pages.reshape(count, size * _ROW_BYTES)
     data = flat[:, : size * _DATA_BYTES].reshape(count, size, _DATA_BYTES)
     scales = flat[:, size * _DATA_BYTES : size * _ROW_BYTES].reshape(count, size, _SCALE_BYTES)
-    return data[..., :_CODE_BYTES], data[..., _CODE_BYTES:].view(BF16), scales
+    return PoolArrays(data[..., :_CODE_BYTES], data[..., _CODE_BYTES:].view(BF16), scales)

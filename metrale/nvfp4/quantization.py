@@ -45,16 +45,16 @@ def quantize(
     if device is None:
         twin = rule.twin(x)
         if out is None:
-            return from_parts(twin.codes, twin.scales, twin.global_scale, twin.divides)
+            return from_parts(twin.codes, twin.scales, twin.global_scale, twin.divides, recipe)
         out.codes[...], out.scales[...] = twin.codes, twin.scales
-        out.global_scale[...] = twin.global_scale
+        out.global_scale[...], out._recipe = twin.global_scale, recipe
         return out
 
     x = arrays.dense(x)
     rule = rule.settled_for(x)
     if out is None:
         out = allocate(x.shape, device, rule.divides)
-    tiles = out._storage
+    tiles, out._recipe = out._storage, recipe
     launch = rule.launch("quantize", x, tiles.threads(0, tiles.rows) // 2)  # two tiles to a warp
     pointers = x.data.ptr, tiles.pointer, out.global_scale.data.ptr
     launch(*pointers, *rule.scale_source(), tiles.rows, tiles.columns)
