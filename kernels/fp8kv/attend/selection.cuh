@@ -110,12 +110,13 @@ class Locator {
   DEVICE Locator(const Job& job)
       : job(job), first(job.call.selections[0], job.query), last(job.call.selections[1], job.query) {}
 
-  // After the wait for earlier kernels. Returns the team's number of tiles.
+  // After the wait for earlier kernels. Returns the number of tiles of each of the block's teams; a team's last
+  // may have no valid row. racecheck sees false hazards if teams pass different numbers of barriers.
   DEVICE int read_bounds() {
     if (HAS_FIRST) first.read_bounds(job.query);
     last.read_bounds(job.query);
     const u32 tiles = job.first_tiles + ceil_div(last.rows(), TILE_ROWS);
-    return (tiles + Job::STRIDE - 1 - job.first_tile) / Job::STRIDE;
+    return (tiles + Job::STRIDE - 1 - job.split * TEAMS) / Job::STRIDE;
   }
 
   // A row takes two loads, one after the other. Lanes may differ in their selection, and a branch would make their
