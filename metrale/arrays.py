@@ -173,6 +173,11 @@ def copy_into(destination: Array, source: Array) -> None:
             destination.view(bits)[...] = source.view(bits)
 
 
+def address(value: Array) -> int:
+    """Of a GPU array, or the null pointer for None."""
+    return 0 if value is None else value.data.ptr
+
+
 def is_dense(value: Array) -> bool:
     return value.flags.c_contiguous and value.data.ptr % _ALIGNMENT == 0
 

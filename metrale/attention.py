@@ -31,7 +31,7 @@ class Wanted(NamedTuple):
         """Arrays for the output and the log-sum-exp, and the kernels' Results for them."""
         output = arrays.destination(self.out, self.shape, self.dtype, device, *inputs)
         lse = runtime.empty(self.shape[:-1], F32, device) if has_lse else None
-        pointers = output.data.ptr, 0 if lse is None else lse.data.ptr
+        pointers = output.data.ptr, arrays.address(lse)
         return output, lse, (*pointers, self.shape[-1], FLOATS.index(self.dtype))
 
 

@@ -11,8 +11,8 @@ NORM_PIECE = 8
 _MASK = (1 << 64) - 1
 
 
-def norm_threads(width: int) -> int:
-    return min(max(1 << (ceil_div(width, NORM_PIECE) - 1).bit_length(), 32), 512)
+def norm_warps(width: int) -> int:
+    return min(1 << max(ceil_div(width, 32 * NORM_PIECE) - 1, 0).bit_length(), 16)
 
 
 def _in_rounds(values: np.ndarray, sharers: int) -> np.ndarray:
@@ -33,7 +33,7 @@ def rms_norm(x: np.ndarray, weight: np.ndarray, *, eps: float = 1e-6) -> np.ndar
     squares = padded(values * values, pieces * NORM_PIECE).reshape(
         *x.shape[:-1], pieces, NORM_PIECE
     )
-    total = _in_rounds(sum_across(squares), norm_threads(x.shape[-1]))
+    total = _in_rounds(sum_across(squares), 32 * norm_warps(x.shape[-1]))
     return round_to(_normed(values, total, weight, eps), x.dtype)
 
 

@@ -11,10 +11,11 @@ from safetensors.numpy import save_file
 from metrale import decode, nvfp4, turboquant
 from metrale.decode import kernels
 from metrale.gemm import few_rows
-from metrale.gemm.product import Product
+from metrale.gemm.product import Claim, Fusion, Product
 from metrale.reference import H100
 from metrale.reference.floats import BF16, F16, F32
 from metrale.reference.gemm import plan
+from metrale.turboquant.kernels import Site
 
 
 def matrix(seed, n, k):
@@ -93,10 +94,12 @@ DIGEST_CASES = {
 def variants(gpu):
     yield kernels.variant("values", BF16, gpu)
     yield kernels.variant("sample", F16, gpu)
-    yield kernels.variant("heads", BF16, gpu, HEAD_DIM=71)
-    yield kernels.variant("norm", BF16, gpu, WIDTH=9000, THREADS=512, WEIGHT="float")
-    for ending in ("ADDED", "GATED"):
-        product, cut = Product(1, 64, 64, BF16, None, 0, gpu, ending), plan(1, 64, 64, gpu=gpu)
+    yield kernels.heads_variant(71, BF16, gpu, None)
+    plain = turboquant.Cache(1, 1, 64, 8, bits=16)._layout
+    yield kernels.heads_variant(64, F16, gpu, Site(plain, F16, 0, gpu))
+    yield kernels.variant("norm", BF16, gpu, NORM_COLUMNS=9000, NORM_SHARES=16, WEIGHT="float")
+    for fusion in Fusion(False, "ADDED", Claim.REGISTERS), Fusion(gpu.is_hopper, "GATED"):
+        product, cut = Product(1, 64, 64, BF16, None, 0, gpu, fusion), plan(1, 64, 64, gpu=gpu)
         yield few_rows.SOURCE, few_rows.defines(product, cut, few_rows.shared_bytes(gpu))
 
 

@@ -161,3 +161,36 @@ def test_bad_arguments_are_refused():
         with pytest.raises(error, match=words):
             call()
     assert not cache.lengths.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_nvfp4", [False, True])
+@pytest.mark.parametrize(("hidden", "dtype"), [(16, BF16), (592, F16), (4112, BF16), (8192, BF16)])
+def test_one_token_with_its_norm_inside_the_product(hidden, dtype, is_nvfp4):
+    weights = mlp_weights(hidden, 96)
+    block = decode.Mlp(**quantized(weights) if is_nvfp4 else weights)
+    x = gaussian(0, 1, hidden, dtype=dtype, sigma=9)
+    assert_same_bytes(decode.mlp(on("cuda", x), block.to("cuda")), decode.mlp(x, block))
+
+
+@pytest.mark.gpu
+def test_replayed_steps_stop_at_the_capacity(cp):
+    block, x = decode.Attention(**attention_weights(64, 5, 1, 32)), gaussian(0, 2, 64)
+    twin, cache = (turboquant.Cache(2, 1, 32, 4, bits=16, device=d) for d in ("cpu", "cuda"))
+    rope, moved = decode.rope_tables(4, 32), block.to("cuda")
+    given, tables = on("cuda", x), [on("cuda", table) for table in rope]
+    with cp.cuda.Stream() as stream:
+        decode.attention(given, moved, cache, rope=tables)
+        stream.begin_capture()
+        y = decode.attention(given, moved, cache, rope=tables)
+        graph = stream.end_capture()
+        decode.attention(x, block, twin, rope=rope)
+        for _ in range(3):
+            graph.launch()
+            assert_same_bytes(y, decode.attention(x, block, twin, rope=rope))
+        graph.launch()
+        with pytest.raises(ValueError, match="request 0, 1 was dropped"):
+            _ = cache.lengths
+        assert cache.lengths.tolist() == [4, 4]
+        for found, expected in zip(cache.decode(), twin.decode(), strict=True):
+            assert_same_bytes(found, expected)

@@ -50,6 +50,19 @@ DEVICE void prefetch_range(const void* start, u32 bytes) {
 #endif
 }
 
+// Bytes that a later kernel will read, and that many warps draw into the L2 cache.
+struct Upcoming {
+  const u8* start;
+  u32 bytes;
+
+  DEVICE void prefetch(u32 warp, u32 warps) const {
+    constexpr u32 PIECE = 4096;
+#pragma unroll 1
+    for (u32 first = (lane_id() * warps + warp) * PIECE; first + PIECE <= bytes; first += WARP * warps * PIECE)
+      prefetch_range(start + first, PIECE);
+  }
+};
+
 DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Writes zeros, and reads nothing, where `inside` is false. WHOLE_LINE draws the neighbouring bytes into L2 too.

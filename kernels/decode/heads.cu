@@ -1,9 +1,12 @@
 // Splits a fused product into queries, keys and values, and gives the first two their norm and their RoPE.
 // A warp takes one head of one token. A lane holds the dimensions i and i + HALF, which turn together.
-#include "common/copies.cuh"
+// If it APPENDS, the keys and values go straight into a plain cache.
 #include "decode/norm.cuh"
+#if APPENDS
+#include "turboquant/cache.cuh"
+#endif
 
-constexpr int HALF = ceil_div(HEAD_DIM, 2), PAIRS = ceil_div(HALF, WARP);
+constexpr int HALF = ceil_div(HEAD_DIM, 2), PAIRS = ceil_div(HALF, WARP), WARPS = 4;
 
 struct Heads {
   const ELEMENT* fused;  // [request][token][heads + 2 kv_heads][HEAD_DIM]
@@ -11,56 +14,94 @@ struct Heads {
   const float* gains[2];         // of the queries' norm and the keys'; may be null
   const float *cosines, *sines;  // [positions][HALF]; may be null
   const int* starts;             // each request's first position, `start_stride` apart
-  int start_stride, positions, requests, tokens, heads, kv_heads;
+  int start_stride, positions, request_blocks, tokens, heads, kv_heads;
   float eps;
 };
 
-extern "C" __global__ void split_heads(const __grid_constant__ Heads call) {
-  let_next_kernel_start();
-  const u32 warp = thread_in_grid() / WARP, all_heads = call.heads + 2 * call.kv_heads;
-  const u32 row = warp / all_heads, request = row / call.tokens;
-  if (request >= call.requests) return;
-  const int number = warp % all_heads, kind = (number >= call.heads) + (number >= call.heads + call.kv_heads);
-  const int head = kind ? (number - call.heads) % call.kv_heads : number;
-  const float* const gains = kind < 2 ? call.gains[kind] : nullptr;
-  const bool turns = kind < 2 && call.cosines;
-  auto read_position = [&] { return i64(__ldcg(call.starts + i64(request) * call.start_stride)) + row % call.tokens; };
-  auto is_known = [&](i64 position) { return u64(position) < call.positions; };
-  if (turns) {  // the position has seldom changed by the end of the wait
-    const i64 guess = read_position(), at = guess * HALF + lane_id() % 16 * HALF / 16;
-    if (is_known(guess)) prefetch_line((lane_id() < 16 ? call.cosines : call.sines) + at);
-  }
-  wait_for_earlier_kernels();
+DEVICE int dimension(int pair, int side) { return pair * WARP + lane_id() + side * HALF; }
+DEVICE bool exists(int pair, int side) { return dimension(pair, 0) < HALF && dimension(pair, side) < HEAD_DIM; }
 
-  const ELEMENT* const source = call.fused + i64(warp) * HEAD_DIM;
-  const i64 position = turns ? read_position() : 0;
-  float values[PAIRS][2], squares = 0.f;
-  auto dimension = [](int pair, int side) { return pair * WARP + lane_id() + side * HALF; };
-  auto exists = [&](int pair, int side) { return dimension(pair, 0) < HALF && dimension(pair, side) < HEAD_DIM; };
+struct Angles {
+  float cosines[PAIRS], sines[PAIRS];
+
+  DEVICE void load(const Heads& call, i64 position) {
 #pragma unroll
-  for (int pair = 0; pair < PAIRS; ++pair) {
-    auto& [low, high] = values[pair];
-    low = exists(pair, 0) ? to_float(source[dimension(pair, 0)]) : 0.f;
-    high = exists(pair, 1) ? to_float(source[dimension(pair, 1)]) : 0.f;
-    squares += low * low + high * high;
+    for (int pair = 0; pair < PAIRS; ++pair) {
+      const bool is_known = u64(position) < call.positions && exists(pair, 0);
+      cosines[pair] = is_known ? call.cosines[position * HALF + dimension(pair, 0)] : __uint_as_float(~0u);
+      sines[pair] = is_known ? call.sines[position * HALF + dimension(pair, 0)] : 0.f;
+    }
   }
-  if (gains) {
-    const float factor = inverse_rms(sum_across<1, WARP / 2>(squares), HEAD_DIM, call.eps);
+
+  static DEVICE void prefetch(const Heads& call, i64 position) {
+    const float* table = lane_id() < 16 ? call.cosines : call.sines;
+    if (u64(position) < call.positions) prefetch_line(table + position * HALF + lane_id() % 16 * HALF / 16);
+  }
+};
+
+struct Head {
+  float values[PAIRS][2];
+
+  template <class Use> DEVICE void for_each_value(Use use) {
 #pragma unroll
     for (int i = 0; i < 2 * PAIRS; ++i)
-      if (exists(i / 2, i % 2)) values[i / 2][i % 2] = values[i / 2][i % 2] * factor * gains[dimension(i / 2, i % 2)];
+      if (exists(i / 2, i % 2)) use(values[i / 2][i % 2], dimension(i / 2, i % 2));
   }
+
+  DEVICE void normalize(const float* gains, float eps) {
+    float squares = 0.f;
 #pragma unroll
-  for (int pair = 0; pair < PAIRS; ++pair) {
-    if (!turns || !exists(pair, 0)) continue;
-    const i64 at = position * HALF + dimension(pair, 0);
-    const float cosine = is_known(position) ? call.cosines[at] : __uint_as_float(~0u);
-    const float sine = is_known(position) ? call.sines[at] : 0.f;
-    const auto [low, high] = values[pair];
-    values[pair][0] = low * cosine - high * sine, values[pair][1] = high * cosine + low * sine;
+    for (const auto& [low, high] : values) squares += low * low + high * high;
+    const float factor = inverse_rms(sum_across<1, WARP / 2>(squares), HEAD_DIM, eps);
+    for_each_value([&](float& value, int at) { value = value * factor * gains[at]; });
   }
-  ELEMENT* const target = call.outputs[kind] + (i64(row) * (kind ? call.kv_heads : call.heads) + head) * HEAD_DIM;
+
+  DEVICE void turn(const Angles& angles) {
 #pragma unroll
-  for (int i = 0; i < 2 * PAIRS; ++i)
-    if (exists(i / 2, i % 2)) target[dimension(i / 2, i % 2)] = round_to<ELEMENT>(values[i / 2][i % 2]);
+    for (int pair = 0; pair < PAIRS; ++pair) {
+      const auto [low, high] = values[pair];
+      const float cosine = angles.cosines[pair], sine = angles.sines[pair];
+      values[pair][0] = low * cosine - high * sine, values[pair][1] = high * cosine + low * sine;
+    }
+  }
+};
+
+extern "C" __global__ void split_heads(const __grid_constant__ Heads call
+#if APPENDS
+                                       , const __grid_constant__ Cache cache
+#endif
+) {
+  let_next_kernel_start();
+  const u32 all_heads = call.heads + 2 * call.kv_heads, request = blockIdx.x / call.request_blocks;
+  const u32 wanted = blockIdx.x % call.request_blocks * WARPS + threadIdx.x / WARP;
+  const u32 own = min(wanted, call.tokens * all_heads - 1), token = own / all_heads;
+  const int number = own % all_heads, kind = (number >= call.heads) + (number >= call.heads + call.kv_heads);
+  const int index = kind ? (number - call.heads) % call.kv_heads : number;
+  const i64 row = i64(request) * call.tokens + token;
+  const float* const gains = kind < 2 ? call.gains[kind] : nullptr;
+  const bool turns = kind < 2 && call.cosines;
+  auto read_position = [&] { return turns ? i64(__ldcg(call.starts + i64(request) * call.start_stride)) + token : 0; };
+  const i64 guess = read_position();  // it has seldom changed by the end of the wait
+  if (turns) Angles::prefetch(call, guess);
+  wait_for_earlier_kernels();
+
+  Head head = {};
+  Angles angles;
+  const ELEMENT* const source = call.fused + (row * all_heads + number) * HEAD_DIM;
+  head.for_each_value([&](float& value, int at) { value = to_float(source[at]); });
+  if (turns) angles.load(call, guess);
+  ELEMENT* target = call.outputs[kind] + (row * (kind ? call.kv_heads : call.heads) + index) * HEAD_DIM;
+#if APPENDS
+  const Chunk<ELEMENT> chunk = {{}, nullptr, call.tokens};
+  const Reservation reservation(cache, chunk, request, call.request_blocks);
+  const i64 position = reservation.span.before + token;
+  if (kind && position >= reservation.span.length) return;
+  if (kind) target = ExactRows(cache, chunk, Side(kind - 1), request, index, 0).slot(position);
+#else
+  const i64 position = read_position();
+#endif
+  if (turns && position != guess) angles.load(call, position);
+  if (gains) head.normalize(gains, call.eps);
+  if (turns) head.turn(angles);
+  if (own == wanted) head.for_each_value([&](float value, int at) { target[at] = round_to<ELEMENT>(value); });
 }

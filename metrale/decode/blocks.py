@@ -9,12 +9,14 @@ import numpy as np
 from .. import arrays, turboquant
 from ..arrays import FLOATS, Array, Device
 from ..attention import checked_scale
+from ..gemm.product import Claim
 from ..nvfp4 import Tensor
 from ..reference.floats import BF16, F16, F32
+from ..turboquant.attention import attend_checked
 from . import checks
-from .heads import MAX_HEADS, checked_rope, split_heads
-from .projections import UNEVEN_BYTES, Matrix, Projection, matrix, moved, vector
-from .stages import add, rms_norm
+from .heads import MAX_HEADS, Heads, checked_rope
+from .projections import Matrix, Norm, Projection, matrix, moved, vector
+from .stages import add
 
 
 class _Block:
@@ -29,8 +31,8 @@ class _Block:
         self.factor = arrays.real(f"{name}: factor", factor)
         norm = arrays.array(f"{name}: norm", norm, FLOATS)
         self._vectors = {"norm": vector(f"{name}: norm", norm, self.hidden)}
-        self._first = first._replace(extra_bytes=UNEVEN_BYTES)
-        self._last = last._replace(extra_bytes=-UNEVEN_BYTES)
+        self._first = first._replace(claim=Claim.SHARED_MEMORY)
+        self._last = last._replace(claim=Claim.REGISTERS)
         self._device: Device = None
 
     @property
@@ -65,8 +67,8 @@ class _Block:
             residual = checks.operand(f"{operation}: residual", chosen, (x.dtype,), x.shape, device)
         return x, residual, arrays.checked_out(f"{operation}: out", out, x.shape, x.dtype, device)
 
-    def _normed(self, x: Array) -> Array:
-        return rms_norm(x, self._vectors["norm"], eps=self.eps)
+    def _widened(self, x: Array, *, is_gated: bool = False) -> Array:
+        return self._first(x, Norm(self._vectors["norm"], self.eps), is_gated=is_gated)
 
     def _finished(self, inner: Array, residual: Array, out: Array) -> Array:
         if residual is not None:
@@ -188,19 +190,17 @@ def attention(
                 f"but the cache has room for {cache.capacity}"
             )
 
-    qkv = block._first(block._normed(x))
-    q, k, v = split_heads(
-        qkv if x.ndim == 3 else qkv[:, None],
-        block.heads,
-        block.kv_heads,
-        rope=rope,
-        starts=None if rope is None else cache.device_lengths,
-        q_norm=block._vectors["q_norm"],
-        k_norm=block._vectors["k_norm"],
-        eps=block.eps,
-    )
-    heads = turboquant.attend(q, cache, k=k, v=v, scale=block.scale)
     width = block.heads * block.head_dim
+    checks.require_few(f"{name}: q, k and v", x.size // block.hidden * len(block._first.weight))
+    qkv = block._widened(x if x.ndim == 3 else x[:, None])
+    gains = block._vectors["q_norm"], block._vectors["k_norm"]
+    split = Heads(block.heads, block.kv_heads, *gains, block.eps, rope)
+    if split.can_append(qkv, cache):
+        q, chunk = split.appending(name, qkv, cache), None
+    else:
+        q, k, v = split(qkv, None if rope is None else cache.device_lengths)
+        chunk = cache._checked_chunk(name, k, v, None)
+    heads = attend_checked(q, cache, chunk, block.scale, upcoming=block._last.upcoming)[0]
     return block._finished(heads.reshape(*x.shape[:-1], width), residual, out)
 
 
@@ -208,7 +208,7 @@ def mlp(x: Array, block: Mlp, *, residual: Array | bool = True, out: Array = Non
     """down(silu(gate(n)) * up(n)) plus the residual, where n is the norm of x [..., hidden]."""
     _require("decode.mlp: block", block, Mlp)
     x, residual, out = block._checked("decode.mlp", x, residual, out)
-    return block._finished(block._first.gated(block._normed(x)), residual, out)
+    return block._finished(block._widened(x, is_gated=True), residual, out)
 
 
 def from_head_major(

@@ -1,10 +1,14 @@
 """From a fused QKV product to the operands of attention."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .. import arrays, reference, runtime
 from ..arrays import FLOATS, Array, Device
 from ..reference.floats import F32
+from ..reference.gpu import ceil_div
+from ..reference.turboquant.layout import PLAIN
+from ..turboquant import Cache
 from . import checks, kernels
 
 MAX_HEADS = 1 << 16
@@ -40,7 +44,6 @@ def split_heads(
             f"{_NAME}: qkv has shape {qkv.shape}; it must be (batch, tokens, {count} * head_dim), "
             f"with a head_dim from 1 to {MAX_HEAD_DIM}"
         )
-    batch, tokens, _ = qkv.shape
     q_norm, k_norm = (
         _gains(name, value, head_dim, device)
         for name, value in [("q_norm", q_norm), ("k_norm", k_norm)]
@@ -50,25 +53,62 @@ def split_heads(
         raise TypeError(f"{_NAME}: rope and starts must be given together")
     if rope is not None:
         tables = checked_rope(_NAME, rope, head_dim, device)
-        starts = checks.positions(f"{_NAME}: starts", starts, (batch,), device)
-    if device is None:
-        return reference.decode.split_heads(
-            qkv, heads, kv_heads, rope=tables, starts=starts, q_norm=q_norm, k_norm=k_norm, eps=eps
-        )
+        starts = checks.positions(f"{_NAME}: starts", starts, qkv.shape[:1], device)
+    return Heads(heads, kv_heads, q_norm, k_norm, eps, tables)(qkv, starts)
 
-    qkv = arrays.dense(qkv)
-    q, k, v = (
-        runtime.empty((batch, tokens, own, head_dim), qkv.dtype, device)
-        for own in (heads, kv_heads, kv_heads)
-    )
-    if qkv.size:
-        operands = qkv, q, k, v, q_norm, k_norm, *(tables or (None, None))
-        pointers = (0 if array is None else array.data.ptr for array in operands)
-        sizes = len(tables[0]) if tables else 0, batch, tokens, heads, kv_heads
+
+class Heads(NamedTuple):
+    """The checked options of `split_heads`."""
+
+    heads: int
+    kv_heads: int
+    q_norm: Array
+    k_norm: Array
+    eps: float
+    rope: tuple[Array, Array] | None
+
+    def __call__(self, qkv: Array, starts: Array) -> tuple[Array, Array, Array]:
+        if arrays.device_of(qkv) is None:
+            return reference.decode.split_heads(qkv, starts=starts, **self._asdict())
+        q, k, v = (self._empty(qkv, own) for own in (self.heads, self.kv_heads, self.kv_heads))
+        if qkv.size:
+            self._launch(arrays.dense(qkv), (q, k, v), starts)
+        return q, k, v
+
+    @staticmethod
+    def can_append(qkv: Array, cache: Cache) -> bool:
+        """One new token sees the whole cache, so attention needs nothing else of it."""
+        layout = cache._layout
+        is_as_stored = layout.bits == PLAIN and layout.width == layout.head_dim
+        is_one_token = cache._device is not None and qkv.shape[1] == 1
+        return is_as_stored and is_one_token and cache._dtype_for(qkv) == qkv.dtype
+
+    def appending(self, operation: str, qkv: Array, cache: Cache) -> Array:
+        """Returns q. The same kernel appends k and v."""
+        lengths, q = cache._lengths_after(operation, 1), self._empty(qkv, self.heads)
+        self._launch(qkv, (q, None, None), cache.device_lengths, cache)
+        cache._note(qkv, lengths, qkv.dtype)
+        return q
+
+    def _head_dim(self, qkv: Array) -> int:
+        return qkv.shape[2] // (self.heads + 2 * self.kv_heads)
+
+    def _empty(self, qkv: Array, heads: int) -> Array:
+        shape = *qkv.shape[:2], heads, self._head_dim(qkv)
+        return runtime.empty(shape, qkv.dtype, qkv.data.device_id)
+
+    def _launch(
+        self, qkv: Array, outputs: tuple[Array, ...], starts: Array, cache: Cache | None = None
+    ) -> None:
+        (batch, tokens, width), device = qkv.shape, qkv.data.device_id
+        head_dim, site = self._head_dim(qkv), None if cache is None else cache._site(qkv.dtype)
+        blocks = ceil_div(tokens * width // head_dim, kernels.HEADS_WARPS)
         gpu = runtime.gpu_of(device)
-        launch = kernels.heads(batch * tokens * count, head_dim, qkv.dtype, device, gpu)
-        launch(*pointers, *checks.strided(starts), *sizes, eps)
-    return q, k, v
+        launch = kernels.heads(batch * blocks, head_dim, qkv.dtype, device, gpu, site)
+        operands = qkv, *outputs, self.q_norm, self.k_norm, *(self.rope or (None, None))
+        sizes = len(self.rope[0]) if self.rope else 0, blocks, tokens, self.heads, self.kv_heads
+        stored = () if cache is None else (cache._argument,)
+        launch(*map(arrays.address, operands), *checks.strided(starts), *sizes, self.eps, *stored)
 
 
 def _gains(name: str, value: object, head_dim: int, device: Device) -> Array:

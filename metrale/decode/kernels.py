@@ -7,10 +7,14 @@ import numpy as np
 from .. import runtime
 from ..arrays import KERNEL_TYPE
 from ..reference import Gpu
-from ..reference.decode import norm_threads
+from ..reference.decode import norm_warps
 from ..reference.gpu import ceil_div
+from ..turboquant.kernels import CACHE, Site
+from ..turboquant.kernels import defines as cache_defines
 
 Variant = tuple[str, dict[str, object]]
+
+HEADS_WARPS = 4
 
 _THREADS = 256
 _VALUES_PARAMETERS = {"add": "P P f", "gate": "P I", "embed": "P P I f"}
@@ -41,15 +45,23 @@ def values(
 def norm(
     rows: int, width: int, dtype: np.dtype, weight: np.dtype, device: int, gpu: Gpu
 ) -> runtime.Launch:
-    threads = norm_threads(width)
-    chosen = variant("norm", dtype, gpu, WIDTH=width, THREADS=threads, WEIGHT=KERNEL_TYPE[weight])
-    return _launch(chosen, "rms_norm", "P P P f", rows, threads, device)
+    warps, weights = norm_warps(width), KERNEL_TYPE[weight]
+    chosen = variant("norm", dtype, gpu, NORM_COLUMNS=width, NORM_SHARES=warps, WEIGHT=weights)
+    return _launch(chosen, "rms_norm", "P P P f", rows, 32 * warps, device)
+
+
+def heads_variant(head_dim: int, dtype: np.dtype, gpu: Gpu, cache: Site | None) -> Variant:
+    stored = {} if cache is None else cache_defines(cache)
+    return variant("heads", dtype, gpu, HEAD_DIM=head_dim, APPENDS=int(bool(stored)), **stored)
 
 
 @lru_cache(maxsize=4096)
-def heads(count: int, head_dim: int, dtype: np.dtype, device: int, gpu: Gpu) -> runtime.Launch:
-    chosen = variant("heads", dtype, gpu, HEAD_DIM=head_dim)
-    return _launch(chosen, "split_heads", "9P6if", ceil_div(count, 4), 4 * 32, device)
+def heads(
+    blocks: int, head_dim: int, dtype: np.dtype, device: int, gpu: Gpu, cache: Site | None
+) -> runtime.Launch:
+    parameters = "9P6if" if cache is None else f"9P6if {CACHE}"
+    chosen = heads_variant(head_dim, dtype, gpu, cache)
+    return _launch(chosen, "split_heads", parameters, blocks, 32 * HEADS_WARPS, device)
 
 
 @lru_cache(maxsize=4096)

@@ -1,4 +1,4 @@
-"""A block's linear layers: several fused into one, and the stage after each done in its kernel."""
+"""A block's linear layers: several fused into one, with the stages around it in its kernel."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,16 +7,16 @@ import numpy as np
 
 from .. import arrays, gemm, nvfp4
 from ..arrays import FLOATS, HALVES, Array, Device
-from ..gemm import on_gpu
-from ..gemm.product import GATED_RUN, Ending
+from ..gemm import fused
+from ..gemm.fused import GATED_RUN, Operands
+from ..gemm.product import Claim, Fusion
 from ..nvfp4 import Tensor
 from ..reference.floats import F32
 from . import stages
 
 Matrix = Array | Tensor
 
-UNEVEN_BYTES = 2048
-"""A block's first product takes so much more than half an SM, and its last so much less."""
+_MOST_UPCOMING_BYTES = 9 << 20
 
 
 def moved(value: Matrix, device: Device) -> Matrix:
@@ -34,10 +34,15 @@ def vector(name: str, value: object, size: int) -> Array:
     return arrays.moved(found, None).astype(F32)
 
 
+class Norm(NamedTuple):
+    gains: Array
+    eps: float
+
+
 class Projection(NamedTuple):
     weight: Matrix
     bias: Array
-    extra_bytes: int = 0
+    claim: Claim = Claim.HALF
 
     @classmethod
     def fused(cls, operation: str, parts: Mapping[str, tuple[Matrix, Array]]) -> "Projection":
@@ -56,46 +61,57 @@ class Projection(NamedTuple):
         return cls(join(weights), bias)
 
     def interleaved(self) -> "Projection":
-        """From all gates and then all ups, to the runs that `gated` takes."""
+        """From all gates and then all ups, to runs of each in turn."""
         w, run = self.weight, self._run
         order = np.arange(len(w)).reshape(2, -1, run).swapaxes(0, 1).ravel()
         if isinstance(w, Tensor):
             w = Tensor(w.codes[order], w.scales[order], w.global_scale[order], divides=w.divides)
         bias = None if self.bias is None else self.bias[order]
-        return Projection(w if isinstance(w, Tensor) else w[order], bias, self.extra_bytes)
+        return Projection(w if isinstance(w, Tensor) else w[order], bias, self.claim)
 
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self[:2] if part is not None)
 
-    def to(self, device: Device) -> "Projection":
-        return Projection(moved(self.weight, device), moved(self.bias, device), self.extra_bytes)
+    @property
+    def upcoming(self) -> tuple[int, int]:
+        """The address and the bytes that are worth drawing into the L2 cache during attention.
 
-    def __call__(self, x: Array) -> Array:
-        if on_gpu.takes_endings(x, self.weight):
-            return self._ended(x, Ending(extra_bytes=self.extra_bytes), len(self.weight))
-        return gemm.linear(x, self.weight, bias=self.bias)
+        NVFP4 weights gain nothing, since they are decoded little faster than memory gives them.
+        """
+        w = self.weight
+        if isinstance(w, Tensor) or arrays.device_of(w) is None:
+            return 0, 0
+        return w.data.ptr, min(w.nbytes * 3 // 4, _MOST_UPCOMING_BYTES)
+
+    def to(self, device: Device) -> "Projection":
+        return Projection(moved(self.weight, device), moved(self.bias, device), self.claim)
+
+    def __call__(self, x: Array, norm: Norm | None = None, *, is_gated: bool = False) -> Array:
+        """The product of x or of its norm, and then the gate, for `interleaved` rows."""
+        can = fused.abilities(x, self.weight)
+        if norm is not None and not can.norms:
+            x, norm = stages.rms_norm(x, norm.gains, eps=norm.eps), None
+        ending = "GATED" if is_gated and can.ends and self._run == GATED_RUN else "AS_IT_IS"
+        if can.ends:
+            fusion = Fusion(norm is not None, ending, self.claim)
+            operands = Operands(gains=norm.gains, eps=norm.eps) if norm else Operands()
+            y = fused.linear(x, self.weight, self.bias, fusion, operands)
+        else:
+            y = gemm.linear(x, self.weight, bias=self.bias)
+        return stages.gate(y, run=self._run) if is_gated and ending != "GATED" else y
 
     def added(self, x: Array, residual: Array, factor: float, out: Array) -> Array:
-        if on_gpu.takes_endings(x, self.weight):
-            ending = Ending("ADDED", self.extra_bytes, residual, factor)
-            return self._ended(x, ending, len(self.weight), out)
-        return stages.add(self(x), residual, factor=factor, out=out)
-
-    def gated(self, x: Array) -> Array:
-        if self._run == GATED_RUN and on_gpu.takes_endings(x, self.weight):
-            return self._ended(x, Ending("GATED", self.extra_bytes), len(self.weight) // 2)
-        return stages.gate(self(x), run=self._run)
+        if not fused.abilities(x, self.weight).ends:
+            return stages.add(self(x), residual, factor=factor, out=out)
+        fusion = Fusion(ending="ADDED", claim=self.claim)
+        operands = Operands(residual=residual, factor=factor)
+        return fused.linear(x, self.weight, self.bias, fusion, operands, out)
 
     @property
     def _run(self) -> int:
         width = len(self.weight) // 2
         return width if width % GATED_RUN else GATED_RUN
-
-    def _ended(self, x: Array, ending: Ending, width: int, out: Array = None) -> Array:
-        device, shape = x.data.device_id, (*x.shape[:-1], width)
-        y = on_gpu.linear(x, self.weight, self.bias, None, out, shape, x.dtype, device, ending)
-        return arrays.deliver(y, out)
 
 
 def matrix(name: str, value: object, shape: tuple[int, ...] | None = None) -> Matrix:

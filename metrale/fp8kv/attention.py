@@ -156,7 +156,7 @@ def _on_gpu(
     rows = tuple(planned_rows(each.selection) for each in chosen)
     launch, head_blocks = launch_for(variant, queries, heads, rows, device)
 
-    pointers = (0 if array is None else array.data.ptr for array in (sinks, cos, sin))
+    pointers = map(arrays.address, (sinks, cos, sin))
     angle_rows = queries if positions is None else min(len(cos), 1 << 30)
     ending = *results, *pointers, *selecting.ints(positions, 1), angle_rows
     both = (bytes(SELECTION_BYTES), *packed)[-2:]

@@ -188,7 +188,7 @@ def _write(
         *pool_values,
         *indices_argument(tokens.positions),
         *indices_argument(tokens.table),
-        _pointer(tokens.mask),
+        arrays.address(tokens.mask),
         tokens.capacity,
         count,
         tokens.per_request,
@@ -201,17 +201,13 @@ def _write(
         _launch("claim", ceil_div(count, _THREADS), variant, device)(*bids, claims.data.ptr, bits)
     _launch("write_rows", ceil_div(32 * count, _THREADS), variant, device)(
         *bids,
-        _pointer(claims),
+        arrays.address(claims),
         bits,
         *indices_argument(held),
         rows.data.ptr,
-        _pointer(overflow),
+        arrays.address(overflow),
         min_scale,
     )
-
-
-def _pointer(value: Array) -> int:
-    return 0 if value is None else value.data.ptr
 
 
 @lru_cache(maxsize=4096)

@@ -14,23 +14,14 @@ from ..reference.floats import F32
 from ..reference.gemm import FewRows, plan
 from ..reference.gpu import even_part, round_up
 from . import few_rows, many_rows
-from .product import NO_ENDING, Ending, Multiply, Product
+from .product import Fusion, Multiply, Product
 
 ROUNDED_X_BYTES = 1 << 28
 """NVFP4 activations are expanded to 16 bits in slabs of at most this size (or of one token)."""
 
-_MOST_TOKENS = 1 << 20  # in one launch, for the height of the grid
-_ROW_ALIGNMENT = 8  # values; rows are copied 16 bytes at a time
-_NO_BIAS = (0, 0)
-
-
-def takes_endings(x: Array, w: Array | Tensor) -> bool:
-    """Whether the product is one launch of the few-rows kernel."""
-    (n, k), device = w.shape, arrays.device_of(x)
-    if device is None or k % _ROW_ALIGNMENT or not 0 < (m := x.size // k) <= _MOST_TOKENS:
-        return False
-    cut = plan(m, n, k, nvfp4=isinstance(w, Tensor), gpu=runtime.gpu_of(device))
-    return isinstance(cut, FewRows)
+MOST_TOKENS = 1 << 20  # in one launch, for the height of the grid
+ROW_ALIGNMENT = 8  # values; rows are copied 16 bytes at a time
+_ALONE = Fusion()
 
 
 def linear(
@@ -42,50 +33,47 @@ def linear(
     shape: tuple[int, ...],
     dtype: np.dtype,
     device: int,
-    ending: Ending = NO_ENDING,
 ) -> Array:
     if 0 in shape:
         return runtime.empty(shape, dtype, device)
     n, k = w.shape
     if k == 0:
-        x, w = (arrays.zeros((*a.shape[:-1], _ROW_ALIGNMENT), dtype, device) for a in (x, w))
-        k, rule = _ROW_ALIGNMENT, None
-    elif k % _ROW_ALIGNMENT:
-        k = round_up(k, _ROW_ALIGNMENT)
+        x, w = (arrays.zeros((*a.shape[:-1], ROW_ALIGNMENT), dtype, device) for a in (x, w))
+        k, rule = ROW_ALIGNMENT, None
+    elif k % ROW_ALIGNMENT:
+        k = round_up(k, ROW_ALIGNMENT)
         x, w = arrays.widened(x, k), arrays.widened(w, k)
 
-    plain_x = plain_w = weight_dtype = None
-    if not isinstance(x, Tensor):
-        x = plain_x = arrays.dense(x)
-    if isinstance(w, Tensor):
-        weights, w_scale = w._storage.pointer, w._global_scale_argument
-    else:
-        plain_w = arrays.dense(w)
-        weights, w_scale, weight_dtype = plain_w.data.ptr, NO_SCALE, plain_w.dtype
-    bias_fields = _NO_BIAS
-    if bias is not None:
-        bias = arrays.dense(bias)
-        bias_fields = bias.data.ptr, bias.dtype == F32
-    y = arrays.destination(out, shape, dtype, device, plain_x, plain_w, bias, ending.residual)
+    plain_x = None if isinstance(x, Tensor) else arrays.dense(x)
+    plain_w, weights, w_scale, weight_dtype = weight_fields(w)
+    bias = None if bias is None else arrays.dense(bias)
+    bias_fields = arrays.address(bias), bias is not None and bias.dtype == F32
+    y = arrays.destination(out, shape, dtype, device, plain_x, plain_w, bias)
 
-    m, gpu = y.size // shape[-1], runtime.gpu_of(device)
-    if plain_x is not None and rule is None and m <= _MOST_TOKENS:
-        fields: tuple[float, ...] = (y.data.ptr, *w_scale, *NO_SCALE, *bias_fields)
-        if ending.name != NO_ENDING.name:
-            fields += (0 if ending.residual is None else ending.residual.data.ptr, ending.factor)
-        multiply = _prepare(m, m, n, k, dtype, weight_dtype, device, gpu, *ending[:2])
-        multiply(plain_x.data.ptr, weights, fields)
+    m, gpu = y.size // n, runtime.gpu_of(device)
+    if plain_x is not None and rule is None and m <= MOST_TOKENS:
+        multiply = prepare(m, m, n, k, dtype, weight_dtype, device, gpu)
+        multiply(plain_x.data.ptr, weights, (y.data.ptr, *w_scale, *NO_SCALE, *bias_fields))
         return y
-    size = even_part(m, min(_MOST_TOKENS, max(1, ROUNDED_X_BYTES // (k * dtype.itemsize))))
+    x = x if plain_x is None else plain_x
+    size = even_part(m, min(MOST_TOKENS, max(1, ROUNDED_X_BYTES // (k * dtype.itemsize))))
     for first, slab, x_scale in activations.slabs(x, rule, m, size, dtype, device):
-        multiply = _prepare(len(slab), m, n, k, dtype, weight_dtype, device, gpu)
+        multiply = prepare(len(slab), m, n, k, dtype, weight_dtype, device, gpu)
         y_address = y.data.ptr + first * n * y.itemsize
         multiply(slab.data.ptr, weights, (y_address, *w_scale, *x_scale, *bias_fields))
     return y
 
 
+def weight_fields(w: Array | Tensor) -> tuple[Array, int, tuple[int, ...], np.dtype | None]:
+    """A dense w unless it is NVFP4, its address, the fields of its global scale, and its dtype."""
+    if isinstance(w, Tensor):
+        return None, w._storage.pointer, w._global_scale_argument, None
+    w = arrays.dense(w)
+    return w, w.data.ptr, NO_SCALE, w.dtype
+
+
 @lru_cache(maxsize=4096)
-def _prepare(
+def prepare(
     tokens: int,
     m: int,
     n: int,
@@ -94,12 +82,11 @@ def _prepare(
     weight_dtype: np.dtype | None,
     device: int,
     gpu: Gpu,
-    ending: str = NO_ENDING.name,
-    extra_bytes: int = 0,
+    fusion: Fusion = _ALONE,
 ) -> Multiply:
     """For some of the m tokens. The plan is that of the whole product, so slabs change no byte."""
     cut = plan(m, n, k, nvfp4=weight_dtype is None, gpu=gpu)
-    product = Product(tokens, n, k, dtype, weight_dtype, device, gpu, ending, extra_bytes)
+    product = Product(tokens, n, k, dtype, weight_dtype, device, gpu, fusion)
     if isinstance(cut, FewRows):
         return few_rows.prepare(product, cut)
     return many_rows.prepare(product, cut)

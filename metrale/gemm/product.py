@@ -1,38 +1,45 @@
 """What the two GEMM kernels have in common on the host."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import KERNEL_TYPE, Array
+from ..arrays import KERNEL_TYPE
 from ..reference import Gpu
 from ..reference.gemm.plans import PLAIN_CHUNK_BYTES, TILED_CHUNK_BYTES
 
 OUTPUT = "PPiiPiiPi"
 """The kernels' Output: y, the weights' global scale, x's, the bias, and whether that is float32."""
 
-GATED_RUN = 16
-
-Multiply = Callable[[int, int, tuple[Any, ...]], None]
+Multiply = Callable[..., None]
 """Takes the addresses of x and of the weights, and the fields of the Output.
 
-For the few-rows kernel, the fields of the Residual may follow.
+For the few-rows kernel, the fields of its Fused may follow.
 """
 
 
-class Ending(NamedTuple):
-    """What the few-rows kernel does with its results, and how it shares an SM with the next."""
+class Claim(Enum):
+    """What a block of the few-rows kernel takes of a Hopper SM.
 
-    name: str = "AS_IT_IS"
+    After a kernel of another shape, SMs that are free first get two blocks and others get none.
+    That cannot happen to blocks that take more than half of something. If products take turns at
+    what that is, the next one can still move in beside the one that runs.
+    """
+
+    HALF = auto()
+    SHARED_MEMORY = auto()
+    REGISTERS = auto()
+
+
+class Fusion(NamedTuple):
+    """The stages of a decoder that the few-rows kernel does around its product."""
+
+    is_normed: bool = False
+    ending: str = "AS_IT_IS"
     """As in kernels/gemm/endings.cuh."""
-    extra_bytes: int = 0
-    """Of shared memory, beyond half an SM's. With any, no SM is given two of the blocks."""
-    residual: Array = None
-    factor: float = 1.0
-
-
-NO_ENDING = Ending()
+    claim: Claim = Claim.HALF
 
 
 class Product(NamedTuple):
@@ -44,8 +51,7 @@ class Product(NamedTuple):
     """None for NVFP4."""
     device: int
     gpu: Gpu
-    ending: str = NO_ENDING.name
-    extra_bytes: int = 0
+    fusion: Fusion = Fusion()
 
     @property
     def is_tiled(self) -> bool:

@@ -180,7 +180,7 @@ def _few_rows(
         dependent=True,
     )
     sizes = product.m, product.n, product.k, *few_rows.Timing(0, 0, 0)
-    w_map = few_rows.weight_maps(product, cut) if gpu.is_hopper else lambda _: b""
+    w_map = few_rows.weight_maps(product, cut)
     return lambda x, w, rows, fields: launch(
         *(b"", w_map(w), x, w, *sizes),
         *(indices(rows.groups)[0], *indices(rows.token_ids), *rows.ids, groups, product.m),

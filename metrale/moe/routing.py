@@ -100,7 +100,7 @@ def route(
                 logits.data.ptr,
                 ids.data.ptr,
                 weights.data.ptr,
-                0 if bias is None else bias.data.ptr,
+                arrays.address(bias),
                 *router,
             )
     return arrays.deliver(ids, ids_out), arrays.deliver(weights, weights_out)

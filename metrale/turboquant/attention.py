@@ -10,6 +10,7 @@ from .. import arrays, reference, runtime
 from ..arrays import Array
 from ..attention import Wanted, checked_scale, room_for_parts, wanted
 from ..reference.attention import factor_of
+from ..reference.turboquant.layout import QJL
 from . import checks, kernels
 from .cache import Cache, Chunk
 
@@ -49,9 +50,8 @@ def attend(
         raise ValueError(f"{_NAME}: counts is given without k and v")
     elif cache._is_captured and not cache._is_capturing():
         cache._known_lengths()
-    held = cache._dtype if chunk is None or layout.bits == "qjl" else cache._dtype_for(chunk.k)
+    held = cache._dtype if chunk is None or layout.bits == QJL else cache._dtype_for(chunk.k)
     q = checks.tokens(f"{_NAME}: q", q, held, device)
-    held = held or cache._dtype_for(q)
     tokens, heads = q.shape[1] if chunk is None else chunk.k.shape[1], q.shape[2]
     arrays.require_shape(f"{_NAME}: q", q.shape, (layout.batch, tokens, heads, layout.head_dim))
     if not heads or heads % layout.kv_heads:
@@ -61,23 +61,31 @@ def attend(
     scale = checked_scale(_NAME, scale, layout.head_dim)
     result = wanted(_NAME, q.shape, q.dtype, dtype, out, device)
 
-    if device is not None:
-        output, lse = _on_gpu(q, cache, chunk, held, scale, result, return_lse)
-    else:
-        run = partial(
-            reference.turboquant.attend,
-            q,
-            scale=scale,
-            dtype=result.dtype,
-            gpu=runtime.current_gpu(),
-        )
-        if chunk is None:
-            output, lse = run(cache._twin(held))
-        else:
-            with cache._changing_on_host(chunk, held) as twin:
-                output, lse = run(twin, k=chunk.k, v=chunk.v, counts=chunk.counts)
+    output, lse = attend_checked(q, cache, chunk, scale, result, return_lse)
     output = arrays.deliver(output, result.out)
     return (output, lse) if return_lse else output
+
+
+def attend_checked(
+    q: Array,
+    cache: Cache,
+    chunk: Chunk | None,
+    scale: float,
+    result: Wanted | None = None,
+    has_lse: bool = False,
+    upcoming: tuple[int, int] = (0, 0),
+) -> tuple[Array, Array]:
+    """`upcoming` is the address and the size of what the next kernel will read."""
+    result = result or Wanted(q.shape, q.dtype, None)
+    held = cache._dtype_for(q if chunk is None or cache.bits == QJL else chunk.k)
+    if cache._device is not None:
+        return _on_gpu(q, cache, chunk, held, scale, result, has_lse, upcoming)
+    gpu = runtime.current_gpu()
+    run = partial(reference.turboquant.attend, q, scale=scale, dtype=result.dtype, gpu=gpu)
+    if chunk is None:
+        return run(cache._twin(held))
+    with cache._changing_on_host(chunk, held) as twin:
+        return run(twin, k=chunk.k, v=chunk.v, counts=chunk.counts)
 
 
 def _on_gpu(
@@ -88,6 +96,7 @@ def _on_gpu(
     scale: float,
     result: Wanted,
     has_lse: bool,
+    upcoming: tuple[int, int],
 ) -> tuple[Array, Array]:
     site, layout = cache._site(dtype), cache._layout
     batch, tokens, heads, _ = q.shape
@@ -112,7 +121,14 @@ def _on_gpu(
     launches.attend(cache._argument, *fresh, *queries, *launches.plan, *parts)
     requests = cache._storage["requests"].data.ptr
     launches.finish(
-        requests, heads, launches.exact_splits, *queries, *launches.plan, *parts, *results
+        requests,
+        heads,
+        launches.exact_splits,
+        *queries,
+        *launches.plan,
+        *parts,
+        *results,
+        *upcoming,
     )
     if turns_ring_late:
         kernels.turn_ring(site)(cache._argument, *fresh)

@@ -276,27 +276,30 @@ class Cache(Summarized):
         arrays.require_shape(f"{operation}: v", values.shape, shape)
         if counts is not None:
             counts = checks.counts(f"{operation}: counts", counts, layout.batch, self._device)
-        if self._is_capturing():
-            return Chunk(keys, values, counts, None)
+        return Chunk(keys, values, counts, self._lengths_after(operation, tokens, counts))
 
+    def _lengths_after(self, operation: str, tokens: int, counts: Array = None) -> Array:
+        """Raises if the tokens do not fit. During a capture nothing is known, and it is None."""
+        if self._is_capturing():
+            return None
         added = tokens if counts is None else arrays.moved(counts, None)
         if counts is not None and not 0 <= np.min(added) <= np.max(added) <= tokens:
             raise ValueError(f"{operation}: counts is {added}; each must be from 0 to {tokens}")
         lengths = self._known_lengths() + added
-        if lengths[request := lengths.argmax()] > layout.capacity:
+        if lengths[request := lengths.argmax()] > self.capacity:
             raise ValueError(
                 f"{operation}: request {request} would hold {lengths[request]} tokens, "
-                f"but the capacity is {layout.capacity}"
+                f"but the capacity is {self.capacity}"
             )
-        return Chunk(keys, values, counts, lengths)
+        return lengths
 
-    def _note(self, chunk: Chunk, dtype: np.dtype) -> None:
-        if self._layout.bits != QJL and chunk.k.size:
+    def _note(self, appended: Array, lengths: Array, dtype: np.dtype) -> None:
+        if self._layout.bits != QJL and appended.size:
             self._dtype = dtype
-        if chunk.lengths is None:
+        if lengths is None:
             self._is_captured = True
         else:
-            self._lengths = chunk.lengths
+            self._lengths = lengths
 
     def _twin(self, dtype: np.dtype) -> reference.turboquant.Cache:
         return reference.turboquant.Cache(self._layout, dtype, self._storage)
@@ -310,7 +313,7 @@ class Cache(Summarized):
         before = {name: self._storage[name].copy() for name in overwritten}
         try:
             yield self._twin(dtype)
-            self._note(chunk, dtype)
+            self._note(chunk.k, chunk.lengths, dtype)
         except BaseException:
             for name, array in before.items():
                 self._storage[name][...] = array
@@ -325,10 +328,10 @@ class Cache(Summarized):
         given = chunk.k.dtype if self._layout.bits == QJL else dtype
         k, v = (checks.as_rows(side, given, self._layout.width) for side in chunk[:2])
         counts = None if chunk.counts is None else arrays.saturated_int32s(chunk.counts)
-        pointers = k.data.ptr, v.data.ptr, 0 if counts is None else counts.data.ptr
+        pointers = k.data.ptr, v.data.ptr, arrays.address(counts)
         launch = kernels.append(self._site(given), k.shape[1])
         launch(self._argument, *pointers, k.shape[1], self.batch * self.kv_heads, turns_ring)
-        self._note(chunk, dtype)
+        self._note(chunk.k, chunk.lengths, dtype)
         return Chunk(k, v, counts, chunk.lengths)
 
 

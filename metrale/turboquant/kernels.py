@@ -28,11 +28,12 @@ ATTEND_SOURCE = "turboquant/attend/kernel.cu"
 FINISH_SOURCE = "turboquant/attend/finish.cu"
 
 _CACHE_FIELDS = struct.Struct("6P2i64s")
-_CACHE, _CHUNK, _DECODED = f"{_CACHE_FIELDS.size}s", "3Pi", "2P2i"
+CACHE, _CHUNK, _DECODED = f"{_CACHE_FIELDS.size}s", "3Pi", "2P2i"
 _QUERIES, _PLAN = "P3if", "3i"
 _THREADS, _WARPS = 128, 4
 _QJL_BLOCK_TOKENS = 8
-_PLAIN_SHARED_PERCENT = 57  # loads that are in flight need room in the L1 cache
+_STREAMING_SHARED_PERCENT = 57  # loads that are in flight need room in the L1 cache
+_STREAMED_BYTES = 16 << 20  # a smaller plain cache gains more from sharing SMs with the GEMMs
 # A block of `attend` leaves each of the SM's four schedulers registers for a warp of `finish`.
 _SCHEDULER_REGISTERS, _FINISH_REGISTERS = 512, 64
 
@@ -98,10 +99,19 @@ def decoder_of(site: Site) -> tuple[str, dict[str, object]]:
     return encoder_of(site) if site.layout.bits == QJL else ("turboquant/decode.cu", defines(site))
 
 
+def _shared_percent(layout: Layout) -> int:
+    tokens = layout.batch * layout.kv_heads * layout.capacity
+    is_streamed = layout.bits == PLAIN and 4 * layout.width * tokens >= _STREAMED_BYTES
+    return _STREAMING_SHARED_PERCENT if is_streamed else 100
+
+
 def _split_defines(site: Site, cut: Plan) -> dict[str, object]:
     """The code that only a long request needs is left out where the capacity rules it out."""
     steps = steps_at(site.layout, site.layout.capacity)
-    return defines(site) | {"HAS_ROUNDS": int(cut.rounds_for(steps) > 1)}
+    return defines(site) | {
+        "HAS_ROUNDS": int(cut.rounds_for(steps) > 1),
+        "SHARED_PERCENT": _shared_percent(site.layout),  # unused, but a kernel can have only one
+    }
 
 
 def finish_defines(site: Site, cut: Plan) -> dict[str, object]:
@@ -129,7 +139,7 @@ def attend_defines(site: Site, cut: Plan, group: int) -> dict[str, object]:
 @lru_cache(maxsize=4096)
 def append(site: Site, tokens: int) -> runtime.Launch:
     source, options = encoder_of(site)
-    kernel = runtime.kernel(source, "append", f"{_CACHE} {_CHUNK} i i", site.device, **options)
+    kernel = runtime.kernel(source, "append", f"{CACHE} {_CHUNK} i i", site.device, **options)
     parts = ceil_div(tokens, _QJL_BLOCK_TOKENS if site.layout.bits == QJL else RING_TOKENS)
     if site.layout.has_pages:
         parts = min(parts, max(site.gpu.sms * _encoders_per_sm(site) // _streams(site), 1))
@@ -139,13 +149,13 @@ def append(site: Site, tokens: int) -> runtime.Launch:
 @lru_cache(maxsize=1024)
 def turn_ring(site: Site) -> runtime.Launch:
     source, options = encoder_of(site)
-    kernel = runtime.kernel(source, "turn_ring", f"{_CACHE} {_CHUNK}", site.device, **options)
+    kernel = runtime.kernel(source, "turn_ring", f"{CACHE} {_CHUNK}", site.device, **options)
     return runtime.Launch(kernel, _streams(site), _THREADS, dependent=True)
 
 
 def decode(site: Site, tokens: int) -> runtime.Launch:
     source, options = decoder_of(site)
-    kernel = runtime.kernel(source, "decode", f"{_CACHE} {_DECODED}", site.device, **options)
+    kernel = runtime.kernel(source, "decode", f"{CACHE} {_DECODED}", site.device, **options)
     if site.layout.bits == QJL:
         return runtime.Launch(kernel, (_streams(site) * ceil_div(tokens, _WARPS), 2), _THREADS)
     return runtime.Launch(
@@ -156,7 +166,7 @@ def decode(site: Site, tokens: int) -> runtime.Launch:
 @lru_cache(maxsize=1024)
 def rotate_queries(site: Site, count: int) -> runtime.Launch:
     source, options = encoder_of(site)
-    kernel = runtime.kernel(source, "rotate_queries", f"{_CACHE} P q P P P", site.device, **options)
+    kernel = runtime.kernel(source, "rotate_queries", f"{CACHE} P q P P P", site.device, **options)
     return runtime.Launch(kernel, ceil_div(count, _WARPS), _THREADS)
 
 
@@ -179,8 +189,8 @@ def attention(site: Site, tokens: int, group: int) -> Attention:
     layout, device = site.layout, site.device
     cut = plan(layout, tokens, group, gpu=site.gpu)
     jobs = _streams(site) * ceil_div(tokens * group, cut.rows) * cut.round_splits
-    percent = _PLAIN_SHARED_PERCENT if layout.bits == PLAIN else 100
-    parameters = f"{_CACHE} {_CHUNK} {_QUERIES} {_PLAN} {PARTS}"
+    percent = _shared_percent(layout)
+    parameters = f"{CACHE} {_CHUNK} {_QUERIES} {_PLAN} {PARTS}"
     attend = runtime.Launch(
         runtime.kernel(
             ATTEND_SOURCE, "attend", parameters, device, **attend_defines(site, cut, group)
@@ -191,7 +201,7 @@ def attention(site: Site, tokens: int, group: int) -> Attention:
         dependent=True,
         shared_percent=percent,
     )
-    parameters = f"P i i {_QUERIES} {_PLAN} {PARTS} {RESULTS}"
+    parameters = f"P i i {_QUERIES} {_PLAN} {PARTS} {RESULTS} PI"
     kernel = runtime.kernel(
         FINISH_SOURCE, "finish", parameters, device, **finish_defines(site, cut)
     )

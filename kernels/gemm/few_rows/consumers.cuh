@@ -24,15 +24,17 @@ template <class L, bool X_IS_GATHERED = !HOPPER> struct Consumer {
 
   DEVICE Addresses addresses() const {
     const typename L::Stage& stage = memory.stages[0];
+    const void* chunk = stage.x[way];
+    if (L::HOLDS_X) chunk = memory.held_x + (work.first_stage * L::WAYS + way) * CHUNK;
     const auto x = [&](int half) {
       const int token = lane_id() % 8 % L::TOKENS, piece = 4 * half + lane_id() / 8;
-      return opaque(shared_address(stage.x[way]) + swizzled_offset(token, piece));
+      return opaque(shared_address(chunk) + swizzled_offset(token, piece));
     };
     return {typename Weights::Lane(shared_address(stage.weights[way][strip])), {x(0), x(1)},
             in_shared<Ring>(uniform(shared_address(&memory.ring)))};
   }
 
-  DEVICE static void multiply_chunk(Sums& sums, const Addresses& from, u32 offset) {
+  DEVICE static void multiply_chunk(Sums& sums, const Addresses& from, u32 offset, u32 x_offset) {
     Weights weights[STRIP_TILES];
 #pragma unroll
     for (int tile = 0; tile < STRIP_TILES; tile++) weights[tile].load(from.weights, offset + tile * Weights::BYTES);
@@ -42,7 +44,7 @@ template <class L, bool X_IS_GATHERED = !HOPPER> struct Consumer {
       const int pair = step % 2 * 2;
 #pragma unroll
       for (int t = 0; t < TOKEN_TILES; t++)
-        if (pair == 0) load_matrices(b[t], from.x[step / 2] + offset + t * MMA_COLUMNS * CHUNK_BYTES);
+        if (pair == 0) load_matrices(b[t], from.x[step / 2] + x_offset + t * MMA_COLUMNS * CHUNK_BYTES);
 #pragma unroll
       for (int tile = 0; tile < STRIP_TILES; tile++) {
         u32 a[4];
@@ -55,10 +57,13 @@ template <class L, bool X_IS_GATHERED = !HOPPER> struct Consumer {
 
   // Sums of rows and tokens that do not exist are made too, and dropped.
   DEVICE void multiply(Sums& sums, const Addresses& from, RingPosition& at) const {
+    u32 held_offset = 0;
 #pragma unroll 1
     for (int left = work.end_stage - work.first_stage; left; left--, at.advance(L::STAGES)) {
       from.ring.wait_until_filled(at);
-      multiply_chunk(sums, from, at.slot * sizeof(typename L::Stage));
+      const u32 offset = at.slot * sizeof(typename L::Stage);
+      multiply_chunk(sums, from, offset, L::HOLDS_X ? held_offset : offset);
+      held_offset += L::WAYS * CHUNK_BYTES;
       __syncwarp();
       if (ARRIVALS == WARP || is_elected()) from.ring.drained[at.slot].arrive();
     }

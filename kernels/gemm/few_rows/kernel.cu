@@ -5,18 +5,21 @@
 // weights into a ring of shared memory, and another copies x. Each other warp multiplies one strip
 // by every WAYS-th chunk. The partial sums are added in the order (split, way); the splits of a
 // strip are one cluster, and exchange them through shared memory.
+#include "common/wgmma.cuh"
+#include "decode/norm.cuh"
 #include "gemm/endings.cuh"
 #include "gemm/few_rows/consumers.cuh"
 #include "gemm/few_rows/producers.cuh"
 #include "gemm/output.cuh"
 
 template <int TOKENS>
-using Planned = Layout<ELEMENT, WEIGHTS, TOKENS, PLAN_STRIPS, PLAN_WAYS, PLAN_SPLITS, SHARED_BYTES>;
+using Planned = Layout<ELEMENT, WEIGHTS, TOKENS, PLAN_STRIPS, PLAN_WAYS, PLAN_SPLITS, SHARED_BYTES, NORM_COLUMNS>;
 
-// In y's shape, if the ENDING is ADDED.
-struct Residual {
-  const ELEMENT* values;
-  float factor;
+// The operands of a decoder's stages before and after the product.
+struct Fused {
+  const float* gains;       // of the norm of x, if there are NORM_COLUMNS; no kernel writes them
+  const ELEMENT* residual;  // in y's shape, if the ENDING is ADDED
+  float eps, factor;
 };
 
 template <class L> DEVICE Work work_of_block(const Sources& from) {
@@ -29,16 +32,41 @@ template <class L> DEVICE Work work_of_block(const Sources& from) {
           gridDim.y == 1};
 }
 
-template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMENT>& output, const Residual& residual) {
+// Each block works out the whole norm, which is quicker than waiting for a kernel that does it once.
+// The consumers do the work. The warp that would copy x only learns when x has landed.
+template <class L> DEVICE void hold_norm_of_x(typename L::Memory& shared, const Sources& from, const Fused& fused) {
+  using Norm = RowNorm<ELEMENT, float, NORM_COLUMNS, NORM_SHARES, L::CONSUMERS>;
+  static_assert(sizeof(typename Norm::Squares) <= sizeof(shared.squares), "the norm has too many shares");
+  constexpr int THREADS = L::CONSUMERS * WARP;
+  auto x_has_landed = [] { sync_threads(2, THREADS + WARP); };
+  if (warp_id() > L::CONSUMERS) return x_has_landed();
+
+  auto& memory = in_shared<typename L::Memory>(uniform(shared_address(&shared)));
+  auto& squares = reinterpret_cast<typename Norm::Squares&>(memory.squares);
+  Norm norm(warp_id());
+  norm.load_gains(fused.gains);
+#pragma unroll 1
+  for (int past = NORM_COLUMNS + threadIdx.x; past < L::HELD_BYTES / sizeof(ELEMENT); past += THREADS)
+    memory.held_x[past] = {};
+  wait_for_earlier_kernels();
+  norm.load_values(reinterpret_cast<const ELEMENT*>(from.x));
+  norm.add_squares(squares);
+  x_has_landed();
+  norm.store(memory.held_x, squares, fused.eps);
+  sync_threads(3, THREADS);
+}
+
+template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMENT>& output, const Fused& fused) {
   extern __shared__ __align__(1024) u8 shared_bytes[];
   auto& memory = *reinterpret_cast<typename L::Memory*>(shared_bytes);
   const Work work = work_of_block<L>(from);
   const u32 warp = warp_id(), consumers = work.strips * L::WAYS;
 
 #if HOPPER
+  if (TAKES_ALL_REGISTERS && from.tokens < 0) grow_registers<REGISTERS>();  // never runs, but the compiler allots them
   if (warp == L::CONSUMERS && is_elected()) prefetch(from.weight_map);
 #endif
-  memory.ring.init(L::STAGES, L::THREADS, 2 * Producer<L>::COPY_ARRIVALS, consumers * Consumer<L>::ARRIVALS);
+  memory.ring.init(L::STAGES, BLOCK_WARPS * WARP, 2 * Producer<L>::COPY_ARRIVALS, consumers * Consumer<L>::ARRIVALS);
 #if HOPPER
   if (L::SPLITS > 1 && warp == L::CONSUMERS + 1 && is_elected()) memory.sums_landed.init(1);
   publish_barriers();
@@ -46,8 +74,11 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
 #endif
   __syncthreads();
 
+  if (from.timing.is_brief) let_next_kernel_start();
   Producer<L> producer = {from, memory, work};
   if (warp == L::CONSUMERS) producer.copy_weights();
+  if constexpr (L::HOLDS_X)
+    if (warp < L::CONSUMERS || warp == L::CONSUMERS + 1) hold_norm_of_x<L>(memory, from, fused);
   if (warp == L::CONSUMERS + 1) producer.copy_x();
 #if HOPPER
   if (L::SPLITS > 1) wait_for_cluster();
@@ -66,7 +97,7 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
   auto place_of = [&](i64 token) { return (work.first_token + token) * from.rows + row; };
   ELEMENT residuals[Consumer<L>::TURNS];
   if (ENDING == ADDED && row < from.rows)
-    consumer.for_own_tokens([&](int turn, i64 token) { residuals[turn] = residual.values[place_of(token)]; });
+    consumer.for_own_tokens([&](int turn, i64 token) { residuals[turn] = fused.residual[place_of(token)]; });
   typename Consumer<L>::Sums sums = {};
   RingPosition at;
   consumer.multiply(sums, addresses, at);
@@ -80,19 +111,21 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
       const ELEMENT up = {u16(__shfl_down_sync(ALL_LANES, result.bits, WARP / 2))};
       if (lane_id() < WARP / 2) output.y[(place_of(token) + lane_id()) / 2] = gated(result, up);
     } else {
-      output.y[place_of(token)] = ENDING == ADDED ? added(result, residual.factor, residuals[turn]) : result;
+      output.y[place_of(token)] = ENDING == ADDED ? added(result, fused.factor, residuals[turn]) : result;
     }
   });
 }
 
 #define ENTRY(tokens)                                                                                                 \
-  extern "C" __global__ void __launch_bounds__(Planned<tokens>::THREADS, 1 + HOPPER)                                  \
-      few_rows_##tokens(const __grid_constant__ Sources from, const Output<ELEMENT> output, const Residual residual) { \
-    few_rows<Planned<tokens>>(from, output, residual);                                                                \
+  extern "C" __global__ void __maxnreg__(REGISTERS)                                                                   \
+      few_rows_##tokens(const __grid_constant__ Sources from, const Output<ELEMENT> output, const Fused fused) {       \
+    few_rows<Planned<tokens>>(from, output, fused);                                                                   \
   }
 
 // Token counts that share a plan share a compile.
-#if PLAN_IS_WIDE
+#if NORM_COLUMNS
+ENTRY(1)
+#elif PLAN_IS_WIDE
 ENTRY(24)
 ENTRY(32)
 #else

@@ -3,7 +3,7 @@
 #include "gemm/weights.cuh"
 
 // When to copy, on Hopper. It changes no result. metrale/gemm/few_rows.py explains each field.
-struct Timing { int head, look_ahead, lead, stage_ns, deadline_ns; };
+struct Timing { int head, look_ahead, lead, stage_ns, deadline_ns, is_brief; };
 
 struct Sources {
   TensorMap x_map, weight_map;  // on Hopper
@@ -18,7 +18,9 @@ struct Work {
   bool reads_weights_once;
 };
 
-template <class Activation, class Stored, int MOST_TOKENS, int BLOCK_STRIPS, int BLOCK_WAYS, int BLOCKS, int ROOM>
+// If there are HELD_COLUMNS, the block holds the whole x of its one token, and the ring brings only weights.
+template <class Activation, class Stored, int MOST_TOKENS, int BLOCK_STRIPS, int BLOCK_WAYS, int BLOCKS, int ROOM,
+          int HELD_COLUMNS = 0>
 struct Layout {
   using Half = Activation;
   using Weights = WeightTile<Stored, Half>;
@@ -37,15 +39,21 @@ struct Layout {
   static constexpr int OWN_TOKENS = ceil_div(TOKENS, SPLITS);
   using Inbox = float[SPLITS * WAYS][STRIPS][OWN_TOKENS][STRIP_ROWS];
 
-  static constexpr int STAGES_THAT_FIT = (ROOM - sizeof(Inbox) - 1024) / sizeof(Stage);
+  static constexpr bool HOLDS_X = HELD_COLUMNS > 0;
+  static constexpr int HELD_BYTES = ceil_div(HELD_COLUMNS, WAYS * CHUNK) * WAYS * CHUNK_BYTES;
+  static_assert(!HOLDS_X || TOKENS == 1, "only one token needs no swizzle");
+
+  static constexpr int STAGES_THAT_FIT = (ROOM - sizeof(Inbox) - HELD_BYTES - 1024) / sizeof(Stage);
   static constexpr int STAGES = STAGES_THAT_FIT < Ring::MAX_STAGES ? STAGES_THAT_FIT : Ring::MAX_STAGES;
   static_assert(STAGES >= 1, "the plan's stage does not fit in shared memory");
 
   struct Memory {
     Stage stages[STAGES];
     Inbox inbox;
+    alignas(16) Half held_x[HOLDS_X ? HELD_BYTES / sizeof(Half) : 1];
     Ring ring;
     Barrier sums_landed;
+    Vector<float, 16> squares;  // for the norm of x
   };
   static_assert(sizeof(Memory) <= ROOM, "the barriers have outgrown their 1024 bytes");
 };

@@ -80,7 +80,7 @@ template <class L> struct Producer {
   // A stage is not filled until its x arrives, so this warp also sets the block's pace.
   DEVICE void copy_x() {
     const Timing& timing = from.timing;
-    if (is_elected()) prefetch(from.x_map);
+    if (!L::HOLDS_X && is_elected()) prefetch(from.x_map);
     wait_for_earlier_kernels();
     const u32 start = timing.stage_ns ? nanoseconds() : 0;
     for_each_stage([&](Stage& stage, Barrier& filled, int number) {
@@ -90,7 +90,8 @@ template <class L> struct Producer {
         if (elapsed > timing.deadline_ns) let_next_kernel_start();
         if (elapsed < due) __nanosleep(due - elapsed);
       }
-      if (is_elected()) {
+      if (L::HOLDS_X && is_elected()) filled.arrive();
+      if (!L::HOLDS_X && is_elected()) {
         filled.arrive_expecting(sizeof(stage.x));
         for_each_box(false, work.first_token, number, [&](int3 corner, int way) {
           copy_box(shared_address(stage.x[way]), from.x_map, corner, filled);

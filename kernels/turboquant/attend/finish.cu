@@ -1,11 +1,14 @@
-// Joins each query's parts, with JOIN_LANES lanes for every four columns.
+// Joins each query's parts, with JOIN_LANES lanes for every four columns. It is idle while `attend` runs, so it also
+// prefetches for the kernel after it.
 #include "attention/parts.cuh"
+#include "common/copies.cuh"
 #include "turboquant/attend/plan.cuh"
 
 extern "C" __global__ void __maxnreg__(64) finish(const Request* requests, int heads, int exact_splits,
                                                   const Queries queries, const Plan plan, const Parts parts,
-                                                  const Results results) {
+                                                  const Results results, const Upcoming upcoming) {
   let_next_kernel_start();
+  if (threadIdx.x < WARP) upcoming.prefetch(blockIdx.x, gridDim.x);
   const Share<JOIN_LANES> share(results.columns);
   const u32 token = share.query / heads, request = token / queries.tokens;
   if (request >= queries.requests) return;
