@@ -14,6 +14,7 @@ import numpy as np
 from . import runtime
 from .interop import native_types, view_of
 from .reference.floats import BF16, E4M3, F16, F32, U8
+from .runtime import loans
 
 Array: TypeAlias = Any
 """A NumPy or CuPy array. As an argument, also anything with DLPack or the CUDA array interface."""
@@ -246,9 +247,11 @@ def destination(
 
 
 def deliver(result: Array, out: Array) -> Array:
-    if out is None or out is result:
+    if out is None:
         return result
-    copy_into(out, result)
+    if out is not result:
+        copy_into(out, result)
+    loans.show_to_lender(out)
     return out
 
 

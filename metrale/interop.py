@@ -1,18 +1,21 @@
 """Turns any library's array into a NumPy or CuPy view of the same memory."""
 
 import ctypes
+import struct
 import sys
 from typing import Any
 
 import numpy as np
 
 from . import runtime
-from .reference.floats import BF16, E4M3
+from .reference.floats import BF16, E4M3, U8
+from .runtime import loans
 
 _HOST_DEVICE_TYPES = (1, 3)  # DLPack's CPU and pinned host memory
 _UNSIGNED = 1
-_DTYPE_OF_CODE = {4: BF16, 10: E4M3}
-_CODE_OFFSET = {b"dltensor": 20, b"dltensor_versioned": 52}  # of DLTensor.dtype.code
+_DTYPES = {(4, 16, 1): BF16, (10, 8, 1): E4M3, (17, 4, 2): U8}  # the last is a pair of E2M1 codes
+_TYPE_FIELDS = struct.Struct("BBH")  # of DLDataType: the code, the bits and the lanes
+_TYPE_OFFSET = {b"dltensor": 20, b"dltensor_versioned": 52}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -34,17 +37,23 @@ def view_of(value: Any) -> Any | None:
         native_types.add(type(value))
         return value
     if hasattr(value, "__dlpack__"):
-        on_host = value.__dlpack_device__()[0] in _HOST_DEVICE_TYPES
-        export = _AsUnsigned(value)
-        array = (np if on_host else runtime.cupy()).from_dlpack(export)
+        export, (kind, index) = _AsUnsigned(value), value.__dlpack_device__()
+        if kind in _HOST_DEVICE_TYPES:
+            array = np.from_dlpack(export)
+        else:
+            with runtime.on_device(index):
+                array = runtime.cupy().from_dlpack(export)
+            loans.borrow(array, value)
         return array if export.dtype is None else array.view(export.dtype)
     if hasattr(value, "__cuda_array_interface__"):
-        return runtime.cupy().asarray(value)
+        array = runtime.cupy().asarray(value)
+        loans.borrow(array, value)
+        return array
     return None
 
 
 class _AsUnsigned:
-    """Exports BF16 and E4M3 as unsigned integers, since NumPy's importer refuses those types."""
+    """Exports BF16, E4M3 and E2M1 as unsigned integers, since NumPy's importer refuses them."""
 
     def __init__(self, source: Any) -> None:
         self.source = source
@@ -56,7 +65,9 @@ class _AsUnsigned:
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self.source.__dlpack__(**options)
         name = _capsule_name(capsule)
-        code = ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _CODE_OFFSET[name])
-        if code.value in _DTYPE_OF_CODE:
-            self.dtype, code.value = _DTYPE_OF_CODE[code.value], _UNSIGNED
+        address = _capsule_pointer(capsule, name) + _TYPE_OFFSET[name]
+        fields = (ctypes.c_char * _TYPE_FIELDS.size).from_address(address)
+        self.dtype = _DTYPES.get(_TYPE_FIELDS.unpack(fields))
+        if self.dtype is not None:
+            _TYPE_FIELDS.pack_into(fields, 0, _UNSIGNED, 8 * self.dtype.itemsize, 1)
         return capsule

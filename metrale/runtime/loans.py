@@ -1,0 +1,49 @@
+"""Other libraries' GPU arrays, once our kernels have been given them.
+
+DLPack makes our stream wait for the lender's, but not the reverse. Left alone, a lender could read
+a result too early, or reuse memory that a queued kernel has yet to read.
+"""
+
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from .devices import cupy
+from .memory import is_capturing
+
+_lent: dict[int, Any] = {}  # by the id of our view
+_keeper = ThreadPoolExecutor(1)
+
+
+def borrow(view: Any, lent: Any) -> None:
+    """`view` is a new CuPy array on the memory of `lent`."""
+    _lent[id(view)] = lent
+    weakref.finalize(view, _end, id(view), view.data.device_id).atexit = False
+
+
+def show_to_lender(array: Any) -> None:
+    """Orders the lender's next work, if `array` has a lender, after what we have queued."""
+    if _lent and (lent := _lent.get(id(array if array.base is None else array.base))) is not None:
+        _follow(lent, array.data.device_id)
+
+
+def _end(key: int, device: int) -> None:
+    _follow(_lent.pop(key), device)
+
+
+def _follow(lent: Any, device: int) -> None:
+    cuda, torch = cupy().cuda, sys.modules.get("torch")
+    if is_capturing(device):
+        return
+    with cuda.Device(device):
+        ours = cuda.get_current_stream()
+        if torch is None or not isinstance(lent, torch.Tensor):
+            _keeper.submit(_keep_until, ours.record(cuda.Event(block=True)), lent)
+        elif (theirs := torch.cuda.current_stream(device).cuda_stream) != ours.ptr:
+            passed = ours.record()
+            cuda.runtime.streamWaitEvent(theirs, passed.ptr)
+
+
+def _keep_until(event: Any, _lent: Any) -> None:
+    event.synchronize()

@@ -1,0 +1,185 @@
+"""torch, JAX and NCCL. Each test is skipped where its library is missing."""
+
+import os
+import runpy
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import any_tensor, assert_same_bytes, gaussian, host, on, relative_error
+
+from metrale import fp8kv, gemm, interop, nvfp4, runtime
+from metrale.reference.floats import BF16, F16
+
+EXAMPLE = Path(__file__).parent.parent / "examples" / "shards.py"
+CLOCKS = 200_000_000
+SPIN = 'extern "C" __global__ void spin(int n) { for (auto t = clock64(); clock64() - t < n;) {} }'
+X, W = gaussian(0, 5, 512), any_tensor(1, 256, 512)
+
+
+@pytest.fixture
+def torch(device):
+    module = pytest.importorskip("torch")
+    if device == "cuda" and not module.cuda.is_available():
+        pytest.skip("torch was built without CUDA")
+    return module
+
+
+@pytest.fixture
+def jax(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    module = pytest.importorskip("jax")
+    if module.default_backend() != "gpu":
+        pytest.skip("JAX was installed without CUDA")
+    return module
+
+
+def only_on_a_gpu(test):
+    return pytest.mark.gpu(pytest.mark.parametrize("device", ["cuda"])(test))
+
+
+def in_torch(torch, array, device):
+    return torch.from_numpy(array.view(np.int16)).view(getattr(torch, array.dtype.name)).to(device)
+
+
+def from_torch(torch, tensor):
+    return tensor.view(torch.int16).cpu().numpy().view(BF16)
+
+
+def hold_up_cupys_stream(cp):
+    cp.RawKernel(SPIN, "spin")((1,), (1,), (np.int32(CLOCKS),))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_torch_tensors_are_used_in_place(torch, device, dtype):
+    x, out = (in_torch(torch, a.astype(dtype), device) for a in (X, np.zeros((5, 256))))
+    y = gemm.linear(x, W.to(device), out=out)
+    assert (y.ctypes.data if device == "cpu" else y.data.ptr) == out.data_ptr()
+    assert_same_bytes(from_torch(torch, out).view(dtype), gemm.linear(X.astype(dtype), W))
+
+
+def test_torchs_fp4_and_fp8_types_make_a_tensor(torch, device):
+    codes = torch.from_numpy(W.codes).to(device).view(torch.float4_e2m1fn_x2)
+    scales = torch.from_numpy(W.scales).to(device).view(torch.float8_e4m3fn)
+    assert_same_bytes(nvfp4.Tensor(codes, scales, on(device, W.global_scale)), W)
+
+
+@only_on_a_gpu
+@pytest.mark.parametrize("slow", ["torch", "cupy"])
+@pytest.mark.parametrize("has_out", [False, True])
+def test_torch_and_cupy_on_streams_of_their_own(cp, torch, slow, has_out):
+    source, w = in_torch(torch, X, "cuda"), W.to("cuda")
+    with torch.cuda.stream(torch.cuda.Stream()), cp.cuda.Stream(non_blocking=True):
+        for _ in range(2):  # loading a kernel may wait for the GPU, and so hide a fault
+            x, out = torch.full_like(source, torch.nan), source.new_full((5, 256), torch.nan)
+            torch.cuda.synchronize()
+            torch.cuda._sleep(CLOCKS) if slow == "torch" else hold_up_cupys_stream(cp)
+            y = gemm.linear(x.copy_(source), w, out=out if has_out else None)
+            x.fill_(torch.nan)
+            result = out if has_out else torch.from_dlpack(y)
+            assert result.data_ptr() == y.data.ptr
+            assert_same_bytes(from_torch(torch, result), gemm.linear(X, W))
+
+
+@only_on_a_gpu
+def test_torch_sees_a_write_to_its_pool(cp, torch):
+    expected, positions = fp8kv.new_pool(1, 5), np.arange(5)
+    fp8kv.write_entries(*expected, X, None, positions)
+    rows, places = on("cuda", X), on("cuda", positions)
+    with torch.cuda.stream(torch.cuda.Stream()), cp.cuda.Stream(non_blocking=True):
+        for _ in range(2):
+            pool = [torch.from_dlpack(part) for part in fp8kv.new_pool(1, 5, device="cuda")]
+            hold_up_cupys_stream(cp)
+            fp8kv.write_entries(*pool, rows, None, places)
+            assert_same_bytes(pool[0].cpu().numpy(), expected.codes)
+
+
+@only_on_a_gpu
+def test_torchs_graph_captures_a_call(cp, torch):
+    x, w, graph = in_torch(torch, 0 * X, "cuda"), W.to("cuda"), torch.cuda.CUDAGraph()
+    out = x.new_empty((5, 256))
+    gemm.linear(x, w, out=out)
+    with torch.cuda.graph(graph), cp.cuda.Stream.from_external(torch.cuda.current_stream()):
+        gemm.linear(x, w, out=out)
+    x.copy_(in_torch(torch, X, "cuda"))
+    graph.replay()
+    assert_same_bytes(from_torch(torch, out), gemm.linear(X, W))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_jax_arrays_are_used_in_place(jax, dtype):
+    x = jax.numpy.asarray(X.astype(dtype))
+    assert interop.view_of(x).data.ptr == x.unsafe_buffer_pointer()
+    y = gemm.linear(x, W.to("cuda"))
+    result = jax.numpy.from_dlpack(y)
+    assert result.unsafe_buffer_pointer() == y.data.ptr
+    assert_same_bytes(np.asarray(result), gemm.linear(X.astype(dtype), W))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slow", ["jax", "cupy"])
+def test_jax_and_cupy_on_streams_of_their_own(cp, jax, slow):
+    jnp, source, w = jax.numpy, jax.numpy.asarray(X), W.to("cuda")
+
+    @jax.jit
+    def slowly(x, busy):
+        for _ in range(8):
+            busy = busy @ busy
+        return jnp.where(busy[0, 0] == 0, x, jnp.nan)
+
+    zeros = jnp.zeros((8192, 8192) if slow == "jax" else (1, 1))
+    with cp.cuda.Stream(non_blocking=True):
+        for _ in range(2):
+            if slow == "cupy":
+                hold_up_cupys_stream(cp)
+            y = gemm.linear(slowly(source, zeros), w)
+            jax.block_until_ready([source * jnp.nan for _ in range(8)])  # would take x's memory
+            assert_same_bytes(np.asarray(jnp.from_dlpack(y)), gemm.linear(X, W))
+
+
+class Threads:
+    """Stands in for NCCL, which refuses two ranks on one GPU."""
+
+    def __init__(self, rank, board, barrier):
+        self.rank, self.board, self.barrier = rank, board, barrier
+
+    def _everyones(self, part):
+        self.board[self.rank] = host(part).copy()
+        self.barrier.wait()
+        parts = np.stack(self.board)
+        self.barrier.wait()
+        return parts
+
+    def all_reduce(self, part, whole):
+        whole[...] = sys.modules[type(whole).__module__].asarray(self._everyones(part).sum(axis=0))
+
+    def all_gather(self, part, whole, count):
+        assert count == part.size
+        whole[...] = sys.modules[type(whole).__module__].asarray(self._everyones(part))
+
+
+def test_the_examples_shards_add_up(device):
+    example, xp = runpy.run_path(str(EXAMPLE)), np if device == "cpu" else runtime.cupy()
+    board, barrier = [None] * 3, threading.Barrier(3, timeout=120)
+    with ThreadPoolExecutor(3) as pool:
+        groups = [Threads(rank, board, barrier) for rank in range(3)]
+        results = list(pool.map(lambda g: example["joined"](xp, g, g.rank, 3), groups))
+    for y, heads in results:
+        assert relative_error(host(y), example["own_experts"](np, 0, 1)) < 2.0**-8
+        assert relative_error(host(heads), example["own_context"](np, 0, 1)[0]) < 2.0**-8
+
+
+@pytest.mark.gpu
+def test_the_example_runs_on_nccl(cp):
+    if not pytest.importorskip("cupy.cuda.nccl").available:
+        pytest.skip("needs NCCL")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output([sys.executable, EXAMPLE], env=environment, text=True)
+    errors = [float(line.split()[6]) for line in printed.splitlines() if line.startswith("GPU ")]
+    assert len(errors) == 2 * cp.cuda.runtime.getDeviceCount()
+    assert max(errors) < 2.0**-8
