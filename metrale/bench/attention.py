@@ -8,7 +8,7 @@ import numpy as np
 from .. import reference, runtime, turboquant
 from ..arrays import Array
 from ..reference.floats import BF16, F16
-from .host import eager, host_gaussian, twin
+from .host import EAGER_CALLS, eager, host_gaussian, twin
 from .kernels import Result, copy_result, gaussian, product_result, require_same
 from .timing import graph_microseconds, input_sets
 
@@ -107,7 +107,7 @@ def chunk(kind: str, length: int) -> Result:
 
 def eager_step(kind: str, length: int) -> Result:
     """A decoding step, which attends and appends."""
-    cache = _filled(kind, 1, length, _HEAD_DIM, 0).to("cuda", capacity=length + 4096)
+    cache = _filled(kind, 1, length, _HEAD_DIM, 0).to("cuda", capacity=length + EAGER_CALLS)
     q, k = (_gaussian(kind, 0, 1, 1, heads, _HEAD_DIM) for heads in (_HEADS, _KV_HEADS))
     return eager(partial(turboquant.attend, q, cache, k=k, v=k))
 

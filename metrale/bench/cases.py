@@ -5,12 +5,21 @@ import re
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from . import attention, decode, fp8kv, host, kernels, mixtures
+from . import attention, decode, fp8kv, host, kernels, mixtures, operations
 from .kernels import Result
 
 _LLAMA = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]
 _CONTEXTS = [(1, 4096), (1, 32768), (1, 131072), (32, 8192)]
 _OTHERS = [(576, 1536), (2880, 2880), (5120, 13824), (128256, 4096)]
+_OPERATIONS = {  # the columns, and a small and a large number of rows
+    **dict.fromkeys(("quantize", "dequantize", "rms_norm", "add", "embed"), (4096, 1, 8192)),
+    **dict.fromkeys(("swizzle", "transpose"), (1792, 128, 32768)),
+    **dict.fromkeys(("route", "sort", "split_heads"), (128, 1, 8192)),
+    **dict.fromkeys(("greedy", "sample"), (128256, 1, 64)),
+    "gate": (14336, 1, 2048),
+    "merge": (128, 32, 65536),
+    "write_entries": (512, 1, 65536),
+}
 
 NAMES = [
     "quantize.modelopt/n8192/k28672",
@@ -47,11 +56,15 @@ NAMES = [
         for kind in ("block.nvfp4", "block.bf16", "layer.nvfp4")
     ),
     "decode.model.nvfp4/llama-8b/len1024",
+    *(f"decode.layer.nvfp4/llama-8b/len1024/b{b}" for b in (4, 16)),
+    *(f"op.{name}/r{r}/c{c}" for name, (c, *sizes) in _OPERATIONS.items() for r in sizes),
     "eager.w4a16/m1/n4096/k4096",
     "eager.w4a16/m64/n4096/k4096",
     *(f"eager.moe/qwen3-30b-a3b/t{t}" for t in (1, 64)),
     "eager.turboquant.4bit/len4096",
     "eager.fp8kv/h64/top512",
+    "eager.layer.nvfp4/llama-1b/len1024",
+    "eager.op.rms_norm/r1/c4096",
     "compile.w4a16/m1/n4096/k4096",
     "compile.w4a16/m4096/n4096/k4096",
     "twin.w4a16/m1/n4096/k4096",
@@ -68,6 +81,7 @@ _MIXTURE = rf"/({'|'.join(mixtures.MODELS)})/t([1-9]\d*)"
 _SIZE = r"([1-9]\d*)"
 _CACHE = rf"\.({'|'.join(attention.FORMATS)})"
 _DECODER = rf"\.((?:nvfp4|bf16)/(?:{'|'.join(decode.SHAPES)}))/len{_SIZE}"
+_OPERATION = rf"op\.({'|'.join(operations.CALLS)})/r{_SIZE}/c{_SIZE}"
 _RUNNERS: dict[str, Callable[..., Result]] = {
     "gem[mv]" + _PRODUCT: kernels.linear,
     "quantize" + _MATRIX: kernels.quantize,
@@ -86,6 +100,11 @@ _RUNNERS: dict[str, Callable[..., Result]] = {
     rf"twin\.fp8kv(|580)/h{_SIZE}/top{_SIZE}": fp8kv.twin_attend,
     rf"decode\.block{_DECODER}": decode.block,
     rf"decode\.layer{_DECODER}": partial(decode.block, has_mlp=True),
+    rf"decode\.layer{_DECODER}/b{_SIZE}": partial(decode.block, has_mlp=True),
+    rf"eager\.layer{_DECODER}": decode.eager_layer,
+    _OPERATION: operations.in_graph,
+    rf"eager\.{_OPERATION}": operations.eagerly,
+    rf"twin\.{_OPERATION}": operations.as_twin,
     rf"decode\.model{_DECODER}": decode.model,
     "eager" + _PRODUCT: host.eager_linear,
     "compile" + _PRODUCT: host.first_linear,

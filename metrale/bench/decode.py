@@ -1,4 +1,4 @@
-"""The cases that time a decoder at batch 1, with random weights and a BF16 cache."""
+"""The cases that time a decoder, with random weights and a BF16 cache."""
 
 import time
 from functools import lru_cache, partial
@@ -10,6 +10,7 @@ from ..arrays import Array
 from ..decode.projections import moved
 from ..models.decoder import Layer, Weights
 from ..reference.floats import BF16, F32
+from .host import EAGER_CALLS, eager
 from .kernels import Result, gaussian, product_result, require_same, weight
 from .timing import graph_microseconds, input_sets
 
@@ -19,14 +20,17 @@ _HEADS, _KV_HEADS, _VOCABULARY = 32, 8, 128256
 _SPARE_TOKENS, _WARM_TOKENS, _TIMED_TOKENS = 64, 8, 64
 
 
-def block(kind: str, length: int, *, has_mlp: bool = False) -> Result:
+def block(kind: str, length: int, batch: int = 1, *, has_mlp: bool = False) -> Result:
     """One step of an attention block, or of a whole layer."""
     attention, mlp = _layer(kind)
-    x, earlier = gaussian(0, 1, attention.hidden), gaussian(1, 1, length - 1, *_heads(attention))
+    x, earlier = (
+        gaussian(0, batch, attention.hidden),
+        gaussian(1, batch, length - 1, *_heads(attention)),
+    )
     capacity = length + _SPARE_TOKENS
 
     def cache_on(device: str) -> turboquant.Cache:
-        return turboquant.Cache(1, *_heads(attention), capacity, bits=16, device=device)
+        return turboquant.Cache(batch, *_heads(attention), capacity, bits=16, device=device)
 
     def step(x: Array, blocks: list, cache: turboquant.Cache, rope: tuple[Array, Array]) -> Array:
         y = decode.attention(x, blocks[0], cache, rope=rope)
@@ -48,6 +52,16 @@ def block(kind: str, length: int, *, has_mlp: bool = False) -> Result:
     require_same(calls[0]().get(), twin)
     us = graph_microseconds(calls, before=refill)
     return product_result(us, weight_bytes + 2 * earlier.nbytes, 0)
+
+
+def eager_layer(kind: str, length: int) -> Result:
+    attention, mlp = _layer(kind)
+    attention, mlp = attention.to("cuda"), mlp.to("cuda")
+    x, earlier = gaussian(0, 1, attention.hidden), gaussian(1, 1, length, *_heads(attention))
+    cache = turboquant.Cache(1, *_heads(attention), length + EAGER_CALLS, bits=16, device="cuda")
+    cache.append(earlier, earlier)
+    rope = decode.rope_tables(cache.capacity, attention.head_dim, device="cuda")
+    return eager(lambda: decode.mlp(decode.attention(x, attention, cache, rope=rope), mlp))
 
 
 def model(kind: str, length: int) -> Result:

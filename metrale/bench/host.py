@@ -16,7 +16,8 @@ from ..reference.floats import BF16, F32
 from .kernels import Result, gaussian, options, weight
 from .timing import host_microseconds
 
-_EAGER_CALLS, _EAGER_ROUNDS = 200, 9
+_ROUND_CALLS, _EAGER_ROUNDS = 100, 9
+EAGER_CALLS = _ROUND_CALLS * _EAGER_ROUNDS
 _TWIN_ROUNDS = 3
 
 
@@ -32,7 +33,7 @@ def eager(call: Callable[[], object]) -> Result:
     """The host's time for a warm call that allocates its result."""
     times = []
     for _ in range(_EAGER_ROUNDS):
-        times.append(host_microseconds(call, _EAGER_CALLS))
+        times.append(host_microseconds(call, _ROUND_CALLS))
         runtime.cupy().cuda.Device().synchronize()
     return {"us": statistics.median(times)}
 
