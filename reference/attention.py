@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from .elementary import LOG2_E, exp2_of_negative, log_of_scaled
 from .floats import F32, fma, round_to
 from .gpu import Gpu
+from .slabs import in_slabs
 from .sums import tensor_core_dot
 
 NO_TOP = np.finfo(F32).min
@@ -137,7 +138,13 @@ def merge(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Joins results over separate tokens: outputs [parts, ..., d] and lses [parts, ...]."""
     outputs, lses = np.asarray(outputs), np.asarray(lses)
-    is_empty = lses == -np.inf
-    sums = np.where(is_empty[..., None], 0, outputs.astype(F32))
-    whole = join(Part(np.where(is_empty, NO_TOP, lses * LOG2_E), (~is_empty).astype(F32), sums))
-    return results(whole, outputs.dtype if dtype is None else dtype)
+
+    def of(rows: np.ndarray, logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows, logs = np.moveaxis(rows, -2, 0), np.moveaxis(logs, -1, 0)
+        is_empty = logs == -np.inf
+        sums = np.where(is_empty[..., None], 0, rows.astype(F32))
+        whole = join(Part(np.where(is_empty, NO_TOP, logs * LOG2_E), (~is_empty).astype(F32), sums))
+        return results(whole, outputs.dtype if dtype is None else dtype)
+
+    by_query = np.moveaxis(outputs, 0, -2), np.moveaxis(lses, 0, -1)
+    return in_slabs(of, lses.shape[1:], outputs.shape[-1], *by_query)

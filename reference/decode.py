@@ -6,6 +6,7 @@ from .attention import sum_across
 from .elementary import LOG2_E, exp2_of_negative, sigmoid
 from .floats import F32, padded, round_to
 from .gpu import ceil_div, round_up
+from .slabs import in_slabs
 
 NORM_PIECE = 8
 _MASK = (1 << 64) - 1
@@ -29,12 +30,16 @@ def _normed(x: np.ndarray, squares: np.ndarray, weight: np.ndarray, eps: float) 
 
 @np.errstate(all="ignore")
 def rms_norm(x: np.ndarray, weight: np.ndarray, *, eps: float = 1e-6) -> np.ndarray:
-    values, pieces = x.astype(F32), ceil_div(x.shape[-1], NORM_PIECE)
-    squares = padded(values * values, pieces * NORM_PIECE).reshape(
-        *x.shape[:-1], pieces, NORM_PIECE
-    )
-    total = _in_rounds(sum_across(squares), 32 * norm_warps(x.shape[-1]))
-    return round_to(_normed(values, total, weight, eps), x.dtype)
+    width, pieces = x.shape[-1], ceil_div(x.shape[-1], NORM_PIECE)
+
+    def of(rows: np.ndarray) -> np.ndarray:
+        values = rows.astype(F32)
+        squares = padded(values * values, pieces * NORM_PIECE)
+        by_piece = squares.reshape(*rows.shape[:-1], pieces, NORM_PIECE)
+        total = _in_rounds(sum_across(by_piece), 32 * norm_warps(width))
+        return round_to(_normed(values, total, weight, eps), x.dtype)
+
+    return in_slabs(of, x.shape[:-1], width, x)
 
 
 @np.errstate(all="ignore")
@@ -50,43 +55,59 @@ def split_heads(
     eps: float = 1e-6,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     (batch, tokens, width), count = qkv.shape, heads + 2 * kv_heads
-    x = qkv.astype(F32).reshape(batch, tokens, count, width // count)
-    half = ceil_div(x.shape[-1], 2)
-    q, k, v = np.split(x, [heads, heads + kv_heads], axis=2)
-    for part, weight in (q, q_norm), (k, k_norm):
-        if weight is not None:
-            squares = padded(part * part, 2 * half)
-            total = _in_rounds(squares[..., :half] + squares[..., half:], 32)
-            part[...] = _normed(part, total, weight, eps)
-    if rope is not None and starts is not None:
-        positions = starts.astype(np.int64)[:, None] + np.arange(tokens)
-        is_known = (positions >= 0) & (positions < len(rope[0]))
-        cos, sin = np.full((2, batch, tokens, 1, half), np.nan, F32)
-        cos[is_known], sin[is_known] = (table[positions[is_known], None] for table in rope)
-        low, high = np.split(x[:, :, : heads + kv_heads], 2, axis=-1)
-        low[...], high[...] = low * cos - high * sin, high * cos + low * sin
-    return round_to(q, qkv.dtype), round_to(k, qkv.dtype), round_to(v, qkv.dtype)
+    head_dim = width // count
+    half = ceil_div(head_dim, 2)
+
+    def of(rows: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, ...]:
+        x = rows.astype(F32).reshape(*positions.shape, count, head_dim)
+        q, k, v = np.split(x, [heads, heads + kv_heads], axis=-2)
+        for part, weight in (q, q_norm), (k, k_norm):
+            if weight is not None:
+                squares = padded(part * part, 2 * half)
+                total = _in_rounds(squares[..., :half] + squares[..., half:], 32)
+                part[...] = _normed(part, total, weight, eps)
+        if rope is not None and starts is not None:
+            is_known = (positions >= 0) & (positions < len(rope[0]))
+            cos, sin = np.full((2, *positions.shape, 1, half), np.nan, F32)
+            cos[is_known], sin[is_known] = (table[positions[is_known], None] for table in rope)
+            low, high = np.split(x[..., : heads + kv_heads, :], 2, axis=-1)
+            low[...], high[...] = low * cos - high * sin, high * cos + low * sin
+        return tuple(round_to(part, qkv.dtype) for part in (q, k, v))
+
+    firsts = np.zeros(batch, np.int64) if starts is None else starts.astype(np.int64)
+    return in_slabs(of, (batch, tokens), width, qkv, firsts[:, None] + np.arange(tokens))
 
 
 @np.errstate(all="ignore")
 def add(x: np.ndarray, residual: np.ndarray, *, factor: float = 1.0) -> np.ndarray:
-    return round_to(x.astype(F32) * np.float32(factor) + residual.astype(F32), x.dtype)
+    def of(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+        return round_to(rows.astype(F32) * np.float32(factor) + others.astype(F32), x.dtype)
+
+    return in_slabs(of, x.shape[:-1], x.shape[-1], x, residual)
 
 
 @np.errstate(all="ignore")
 def gate(x: np.ndarray, *, run: int | None = None) -> np.ndarray:
     width = x.shape[-1] // 2
-    run = run or max(width, 1)
-    runs = x.astype(F32).reshape(*x.shape[:-1], width // run, 2, run)
-    gates, ups = runs[..., 0, :], runs[..., 1, :]
-    return round_to(gates * sigmoid(gates) * ups, x.dtype).reshape(*x.shape[:-1], width)
+    size = run or max(width, 1)
+
+    def of(rows: np.ndarray) -> np.ndarray:
+        runs = rows.astype(F32).reshape(*rows.shape[:-1], width // size, 2, size)
+        gates, ups = runs[..., 0, :], runs[..., 1, :]
+        return round_to(gates * sigmoid(gates) * ups, x.dtype).reshape(*rows.shape[:-1], width)
+
+    return in_slabs(of, x.shape[:-1], x.shape[-1], x)
 
 
 @np.errstate(all="ignore")
 def embed(ids: np.ndarray, table: np.ndarray, *, factor: float = 1.0) -> np.ndarray:
-    rows, is_known = np.zeros((*ids.shape, table.shape[1]), F32), (ids >= 0) & (ids < len(table))
-    rows[is_known] = table[ids[is_known]].astype(F32) * np.float32(factor)
-    return round_to(rows, table.dtype)
+    def of(some: np.ndarray) -> np.ndarray:
+        rows = np.zeros((*some.shape, table.shape[1]), F32)
+        is_known = (some >= 0) & (some < len(table))
+        rows[is_known] = table[some[is_known]].astype(F32) * np.float32(factor)
+        return round_to(rows, table.dtype)
+
+    return in_slabs(of, ids.shape, table.shape[1], ids)
 
 
 def sampling_numbers(temperature: float, top_p: float) -> tuple[np.float32, int]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..floats import BF16
+from ..slabs import in_slabs
 from .formats import decode
 from .places import find
 
@@ -61,7 +62,12 @@ def _is_valid(places: np.ndarray, indices: np.ndarray, counts: np.ndarray | None
 def read_rows(
     codes: np.ndarray, rope: np.ndarray, scales: np.ndarray, places: np.ndarray, valid: np.ndarray
 ) -> np.ndarray:
-    rows = np.zeros((*places.shape, codes.shape[-1] + rope.shape[-1]), BF16)
-    at = np.divmod(places[valid], codes.shape[1])
-    rows[valid] = decode(codes[at], rope[at], scales[at])
-    return rows
+    width = codes.shape[-1] + rope.shape[-1]
+
+    def of(some: np.ndarray, is_valid: np.ndarray) -> np.ndarray:
+        rows = np.zeros((*some.shape, width), BF16)
+        at = np.divmod(some[is_valid], codes.shape[1])
+        rows[is_valid] = decode(codes[at], rope[at], scales[at])
+        return rows
+
+    return in_slabs(of, places.shape, width, places, valid)

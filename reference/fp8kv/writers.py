@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..floats import U8
+from ..slabs import in_slabs
 from .formats import default_min_scale, encode
 from .places import MAX_POSITIONS, find
 
@@ -63,11 +64,14 @@ def _write(
     tokens: np.ndarray,
     min_scale: float,
 ) -> None:
-    is_ue8m0 = scales.dtype == U8
-    chosen = rows.reshape(-1, rows.shape[-1])[tokens]
+    is_ue8m0, flat = scales.dtype == U8, rows.reshape(-1, rows.shape[-1])
+
+    def encoded(some: np.ndarray) -> tuple[np.ndarray, ...]:
+        return encode(flat[some], rope.shape[-1], is_ue8m0=is_ue8m0, min_scale=min_scale)
+
     at = np.divmod(places.flat[tokens], codes.shape[1])
-    codes.view(U8)[at], rope[at], new_scales = encode(
-        chosen, rope.shape[-1], is_ue8m0=is_ue8m0, min_scale=min_scale
+    codes.view(U8)[at], rope[at], new_scales = in_slabs(
+        encoded, tokens.shape, flat.shape[1], tokens
     )
     unpadded = scales[..., : new_scales.shape[-1]] if is_ue8m0 else scales
     unpadded[at] = new_scales

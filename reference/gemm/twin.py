@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from .. import nvfp4
 from ..floats import BF16, E4M3_VALUES, F32, fma, round_to
 from ..gpu import H100, Gpu, ceil_div
 from ..nvfp4.tensor import BLOCK, Tensor, decode_blocks
+from ..slabs import in_slabs, slabs
 from ..sums import is_exact, kept_decoded, tensor_core_dot
 from .plans import CHUNK, plan
 
@@ -83,16 +85,12 @@ def scaled_sums(
         return (sums * multiplier + addend.astype(F32))[:, outputs]
     y = np.empty((len(tokens), len(outputs)), F32)
     width = max(1, min(_SUMS_AT_ONCE // len(order), _WEIGHTS_AT_ONCE // k))
-    for left in range(0, len(outputs), width):
-        part = outputs[left : left + width]
-        weights = weights_of(part)
-        for top in range(0, len(tokens), _TOKENS_AT_ONCE):
-            sums = _sums(
-                _activations(x, tokens[top : top + _TOKENS_AT_ONCE], dtype), weights, order
-            )
-            y[top : top + len(sums), left : left + width] = fma(
-                sums, multiplier[part], addend[part]
-            )
+    for columns in slabs(len(outputs), most=width):
+        part = outputs[columns]
+        weights, finish = weights_of(part), partial(fma, b=multiplier[part], c=addend[part])
+        for rows in slabs(len(tokens), most=_TOKENS_AT_ONCE):
+            sums = _sums(_activations(x, tokens[rows], dtype), weights, order)
+            y[rows, columns] = in_slabs(finish, sums.shape[:1], len(part), sums)
     return y
 
 
@@ -174,7 +172,7 @@ def _sums(x: np.ndarray, weights: _Tiled | _Plain, order: np.ndarray) -> np.ndar
     if not is_exact():
         return x.astype(F32) @ weights.whole().T
     # The chains run side by side, as a batch.
-    partial: Any = None
+    chained: Any = None
     for a, b in zip(_Plain(x, x.dtype).turns(order), weights.turns(order), strict=True):
-        partial = tensor_core_dot(a, b, partial)
-    return np.add.accumulate(partial)[-1]
+        chained = tensor_core_dot(a, b, chained)
+    return np.add.accumulate(chained)[-1]

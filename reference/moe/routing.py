@@ -7,6 +7,7 @@ import numpy as np
 from ..elementary import exp, sigmoid, softplus
 from ..floats import F32, round_to
 from ..gpu import round_up
+from ..slabs import in_slabs
 
 SCORINGS = ("softmax", "sigmoid", "sqrt-softplus")
 
@@ -54,15 +55,18 @@ def route(
     normalize: bool = True,
     scale: float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray]:
-    scores = _scores(logits.astype(F32), scoring)
-    biased = np.fmax(scores if bias is None else scores + bias.astype(F32), -np.inf)
-    if kept_groups is not None and kept_groups < groups:
-        biased = _within_best_groups(biased, groups, kept_groups)
-    expert_ids = _best(biased, top_k)
-    weights = np.take_along_axis(scores, expert_ids, axis=-1)
-    if normalize:
-        weights = weights / (np.add.accumulate(weights, axis=-1)[..., -1:] + np.float32(1e-20))
-    return expert_ids.astype(np.int32), round_to(weights * np.float32(scale), F32)
+    def of(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scores = _scores(rows.astype(F32), scoring)
+        biased = np.fmax(scores if bias is None else scores + bias.astype(F32), -np.inf)
+        if kept_groups is not None and kept_groups < groups:
+            biased = _within_best_groups(biased, groups, kept_groups)
+        expert_ids = _best(biased, top_k)
+        weights = np.take_along_axis(scores, expert_ids, axis=-1)
+        if normalize:
+            weights = weights / (np.add.accumulate(weights, axis=-1)[..., -1:] + np.float32(1e-20))
+        return expert_ids.astype(np.int32), round_to(weights * np.float32(scale), F32)
+
+    return in_slabs(of, logits.shape[:-1], logits.shape[-1], logits)
 
 
 def _scores(logits: np.ndarray, scoring: str) -> np.ndarray:

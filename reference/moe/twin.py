@@ -15,6 +15,7 @@ from ..floats import F32, fma, round_to
 from ..gemm.plans import Plan as Cut
 from ..gemm.twin import quantized_if_asked, result_dtype, scaled_sums
 from ..gpu import H100, Gpu
+from ..slabs import in_slabs, slabs
 from .plans import Sizes, down_cut, plan, up_cut
 from .routing import sort
 
@@ -66,24 +67,16 @@ def forward(
     expert_ids, weights = expert_ids.reshape(-1, top_k), weights.reshape(-1, top_k).astype(F32)
     cuts = plan(len(expert_ids), top_k, sizes, gpu=gpu)
     y = np.empty((len(expert_ids), sizes.hidden), dtype)
-    for first in range(0, len(y), cuts.slab_tokens):
-        slab = slice(first, first + cuts.slab_tokens)
+    for slab in slabs(len(y), most=cuts.slab_tokens):
         offsets, token_ids, rows = sort(expert_ids[slab], sizes.experts, first_id=experts.first_id)
-        tokens = first + token_ids
-        gate, up = (
-            _project(x, tokens, ws, offsets, cuts.up, dtype) for ws in (experts.gate, experts.up)
-        )
-        middle: Any = round_to(_activate(gate, up, experts), dtype)
+        tokens = slab.start + token_ids
+        middle = _intermediate(x, tokens, experts, offsets, cuts.up, dtype)
         middle = quantized_if_asked(
             middle, intermediate_recipe, intermediate_amax, intermediate_global_scale
         )
         results = _project(middle, np.arange(len(tokens)), experts.down, offsets, cuts.down, dtype)
-
-        total = np.zeros(y[slab].shape, F32)
-        for slot_rows, weight in zip(rows.T, weights[slab].T, strict=True):
-            used = slot_rows < offsets[-1]
-            total[used] = fma(weight[used, None], results[slot_rows[used]], total[used])
-        y[slab] = round_to(total, dtype)
+        add_slots = partial(_weighted_sum, results[: offsets[-1]], dtype)
+        y[slab] = in_slabs(add_slots, rows.shape[:1], sizes.hidden, rows, weights[slab])
     return y.reshape(x.shape)
 
 
@@ -167,6 +160,28 @@ def _zeros_like_a_token(x: Any) -> Any:
         return np.zeros((1, k), x.dtype)
     codes, scales = (np.zeros((1, k // size), np.uint8) for size in (2, nvfp4.BLOCK))
     return nvfp4.Tensor(codes, scales, x.global_scale, x.divides)
+
+
+def _weighted_sum(
+    results: np.ndarray, dtype: np.dtype, rows: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Of each token's rows [tokens, top_k]. A row beyond the results has no expert."""
+    total = np.zeros((len(rows), results.shape[1]), F32)
+    for slot_rows, weight in zip(rows.T, weights.T, strict=True):
+        used = slot_rows < len(results)
+        total[used] = fma(weight[used, None], results[slot_rows[used]], total[used])
+    return round_to(total, dtype)
+
+
+def _intermediate(
+    x: Any, tokens: np.ndarray, experts: Experts, offsets: np.ndarray, cut: Cut, dtype: np.dtype
+) -> Any:
+    def of(up: np.ndarray, gate: np.ndarray | None = None) -> np.ndarray:
+        return round_to(_activate(gate, up, experts), dtype)
+
+    projections = (ws for ws in (experts.up, experts.gate) if ws is not None)
+    sums = [_project(x, tokens, ws, offsets, cut, dtype) for ws in projections]
+    return in_slabs(of, tokens.shape, experts.sizes.intermediate, *sums)
 
 
 def _activate(gate: np.ndarray | None, up: np.ndarray, experts: Experts) -> np.ndarray:

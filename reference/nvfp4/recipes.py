@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..floats import BF16, E4M3_LARGEST, E4M3_NAN, E4M3_VALUES, F32, U8, encode_e2m1, encode_e4m3
+from ..slabs import slabs
 from .tensor import BLOCK, Tensor
 
-_BLOCKS_AT_ONCE = 4096  # keeps the temporaries in the processor's cache
 _ZERO = np.float32(0)  # adding it turns -0 into +0
 _ONE = np.float32(1)
 
@@ -150,8 +150,7 @@ def quantize(
     global_scale = max(_number(global_scale), rule.least_global_scale)
     blocks = x.reshape(-1, BLOCK)
     codes, scales = np.empty((len(blocks), BLOCK // 2), U8), np.empty(len(blocks), U8)
-    for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
-        part = slice(start, start + _BLOCKS_AT_ONCE)
+    for part in slabs(len(blocks), BLOCK):
         values = np.ascontiguousarray(blocks[part].astype(F32).T)
         largest = np.abs(values).max(axis=0)
         broken = ~np.isfinite(largest)
@@ -175,9 +174,9 @@ def _number(value: ArrayLike) -> np.float32:
 
 def finite_amax(x: np.ndarray) -> np.float32:
     """The largest finite magnitude, or zero."""
-    flat, size, amax = x.reshape(-1), _BLOCKS_AT_ONCE * BLOCK, _ZERO
-    for start in range(0, len(flat), size):
-        sizes = np.abs(flat[start : start + size].astype(F32))
+    flat, amax = x.reshape(-1), _ZERO
+    for part in slabs(len(flat)):
+        sizes = np.abs(flat[part].astype(F32))
         largest = sizes.max()
         amax = max(amax, largest if np.isfinite(largest) else sizes[sizes < np.inf].max(initial=0))
     return amax

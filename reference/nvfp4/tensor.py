@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..floats import E2M1_VALUES, E4M3_VALUES, F32, round_to
+from ..slabs import slabs
 
 BLOCK = 16
 """The values that share one scale."""
 
 _BYTES = np.arange(256)
 _PAIR_OF_BYTE = np.stack([E2M1_VALUES[_BYTES & 15], E2M1_VALUES[_BYTES >> 4]], -1).view(np.uint64)
-_BLOCKS_AT_ONCE = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +37,7 @@ class Tensor:
         units = combine(E4M3_VALUES[self.scales], self.global_scale[..., None]).reshape(-1, 1)
         codes = self.codes.reshape(-1, BLOCK // 2)
         values = np.empty((len(codes), BLOCK), dtype)
-        for start in range(0, len(codes), _BLOCKS_AT_ONCE):
-            part = slice(start, start + _BLOCKS_AT_ONCE)
+        for part in slabs(len(codes), BLOCK):
             values[part] = round_to(decode_blocks(codes[part], units[part]), dtype)
         return values.reshape(self.shape)
 

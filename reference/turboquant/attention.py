@@ -21,6 +21,7 @@ from ..attention import (
 from ..elementary import exp2_of_negative
 from ..floats import F32
 from ..gpu import H100, Gpu, ceil_div
+from ..slabs import slabs
 from .cache import Cache
 from .layout import GROUP, PAGE_TOKENS, QJL, SINKS, pages_at
 from .plans import RING_STEPS, Plan, plan, step_tokens, steps_at
@@ -108,9 +109,9 @@ def _attend(
     head_count = min(kv_heads, max(1, _ELEMENTS_AT_ONCE // (length * width + 1)))
     per_row = head_count * max(length, cut.splits(steps) * cut.team * width)
     row_count = min(_MOST_ROWS, max(1, _ELEMENTS_AT_ONCE // per_row))
-    for heads in _slices(kv_heads, head_count):
+    for heads in slabs(kv_heads, most=head_count):
         reader = _reader(cache, request, heads)
-        for some in _slices(len(seen), row_count):
+        for some in slabs(len(seen), most=row_count):
             parts = _split_parts(reader, cache, rows[heads, some], seen[some], cut, steps, factor)
             if history:
                 exact = _exact_parts(history, heads, rows[heads, some], seen[some], cut, factor)
@@ -123,10 +124,6 @@ def _attend(
         return split.reshape(tokens, kv_heads * group, *field.shape[2:])
 
     return Part(*map(by_token, whole))
-
-
-def _slices(total: int, size: int) -> Iterator[slice]:
-    return (slice(first, first + size) for first in range(0, total, size))
 
 
 def _reader(cache: Cache, request: int, heads: slice) -> Reader:

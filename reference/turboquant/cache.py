@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..floats import BF16, F32, padded, round_to
+from ..slabs import slabs
 from . import pages, qjl
 from .layout import (
     BEFORE,
@@ -21,7 +22,7 @@ from .layout import (
 )
 from .rotation import signs
 
-_ELEMENTS_AT_ONCE = 1 << 18  # bounds the temporaries
+_ELEMENTS_AT_ONCE = 1 << 18  # a page takes many small steps, so its slabs are larger than usual
 
 
 class Cache:
@@ -54,12 +55,10 @@ class Cache:
 
     def append(self, k: np.ndarray, v: np.ndarray, *, counts: np.ndarray | None = None) -> None:
         """k and v are [batch, tokens, kv_heads, head_dim]. A request takes its first `counts`."""
-        layout = self.layout
-        size = max(1, _ELEMENTS_AT_ONCE // (layout.kv_heads * layout.width))
+        width = self.layout.kv_heads * self.layout.width
         for request, before in enumerate(self.lengths.tolist()):
             count = k.shape[1] if counts is None else int(counts[request])
-            for first in range(0, count, size):
-                taken = slice(first, min(first + size, count))
+            for taken in slabs(count, width, _ELEMENTS_AT_ONCE):
                 self._append(request, k[request, taken], v[request, taken])
             self.storage["requests"][request, BEFORE] = before
 
@@ -114,16 +113,16 @@ class Cache:
         """Positions, and their keys and values [kv_heads, positions, width]."""
         layout, stored, length = self.layout, self.used(request), int(self.lengths[request])
         count = pages_at(length) if layout.has_pages else 0
-        size = max(1, _ELEMENTS_AT_ONCE // (layout.kv_heads * layout.width * PAGE_TOKENS))
-        for first in range(0, count, size):
-            some = {name: view[:, first : first + size] for name, view in stored.items()}
+        width = layout.kv_heads * layout.width
+        for slab in slabs(count, width * PAGE_TOKENS, _ELEMENTS_AT_ONCE):
+            some = {name: view[:, slab] for name, view in stored.items()}
             sides = pages.decode(some, int(layout.bits), self.flips[0])
             rows = [side.reshape(layout.kv_heads, -1, layout.width) for side in sides]
-            yield SINKS + first * PAGE_TOKENS + np.arange(rows[0].shape[1]), rows
+            yield SINKS + slab.start * PAGE_TOKENS + np.arange(rows[0].shape[1]), rows
 
         rest = np.r_[: min(length, SINKS), SINKS + count * PAGE_TOKENS : length]
-        for first in range(0, len(rest), size * PAGE_TOKENS):
-            positions = rest[first : first + size * PAGE_TOKENS]
+        for slab in slabs(len(rest), width, _ELEMENTS_AT_ONCE):
+            positions = rest[slab]
             if layout.bits == QJL:
                 some = {
                     name: view[:, positions[0] : positions[-1] + 1] for name, view in stored.items()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..floats import F16, F32, fma, padded, round_to
+from ..slabs import in_slabs
 from .layout import QJL, Storage, width_of
 from .rotation import hadamard, signs
 
@@ -118,6 +119,10 @@ def rotate_queries(
     """In float32: q rotated as the codes are, then again as the signs are, and the sum of that."""
     width = width_of(q.shape[-1], QJL)
     flips, normaliser = signs(width, seed=seed, layer=layer), constants(width).normaliser
-    rotated = hadamard(padded(q.astype(F32), width) * flips[0]) * normaliser
-    twice = hadamard(rotated * flips[1]) * normaliser
-    return round_to(rotated, F32), round_to(twice, F32), round_to(_sum(twice)[..., 0], F32)
+
+    def of(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        rotated = hadamard(padded(rows.astype(F32), width) * flips[0]) * normaliser
+        twice = hadamard(rotated * flips[1]) * normaliser
+        return round_to(rotated, F32), round_to(twice, F32), round_to(_sum(twice)[..., 0], F32)
+
+    return in_slabs(of, q.shape[:-1], width, q)
