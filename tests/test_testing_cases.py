@@ -204,6 +204,23 @@ def test_a_poisoned_array_holds_its_values_or_nan(device, layout, shape):
     assert np.isnan(Poisoned(shape, F32, layout=layout, device=device).read()).all()
 
 
+@pytest.mark.parametrize("operation", ["gemm.linear", "fp8kv.write_entries", "turboquant.attend"])
+def test_an_input_can_be_a_broadcast(device, operation):
+    for seed in range(3):
+        Case(operation, seed, plain=True, broadcast=True).check(device=device)
+
+
+def test_a_kernel_that_ignores_a_stride_of_zero_is_caught():
+    def as_if_dense(x, *, recipe):
+        return nvfp4.quantize(as_strided(x, strides=x.copy().strides), recipe=recipe)
+
+    options = {"plain": True, "out": False, "n": 3, "k": 32}
+    assert failures(as_if_dense, "nvfp4.quantize", [0], **options) == ""
+    assert "x is broadcast" in failures(
+        as_if_dense, "nvfp4.quantize", [0], broadcast=True, **options
+    )
+
+
 def test_a_write_between_rows_is_caught():
     buffer = Poisoned((2, 3), U8, layout="padded")
     as_strided(buffer.array, (4,), (1,))[3] = 0

@@ -13,7 +13,7 @@ from .comparison import compare
 from .inputs import MAKERS
 from .inputs.draw import Built, Call, Draw
 from .operands import host_array
-from .poison import LAYOUTS, Poisoned, poisoned_allocations
+from .poison import BROADCAST, LAYOUTS, Poisoned, poisoned_allocations
 
 OPERATIONS = tuple(MAKERS)
 
@@ -39,6 +39,8 @@ class Case:
         self._call: Call = MAKERS[operation](draw)
         self._has_views = draw.option("views", False, True)
         self._has_out = self._call.out is not None and draw.option("out", True, True, False)
+        if draw.option("broadcast", False, *[False] * 6, True):
+            self._call = _with_broadcast(self._call, draw)
         self.choices = draw.choices
         if unknown := pinned.keys() - self.choices.keys():
             raise TypeError(
@@ -112,6 +114,16 @@ class Case:
         return "\n  ".join([f"in {self!r}", choices, *views])
 
 
+def _with_broadcast(call: Call, draw: Draw) -> Call:
+    """One input of floats repeats its first row."""
+    args = list(call.args)
+    inputs = enumerate(args[call.written :], call.written)
+    if places := [i for i, x in inputs if isinstance(x, np.ndarray) and x.dtype in arrays.FLOATS]:
+        place = draw.one_of(*places)
+        args[place] = np.broadcast_to(args[place][:1], args[place].shape)
+    return call._replace(args=tuple(args))
+
+
 class _Run:
     """Fresh arguments for one call. With `layouts` they are poisoned; without, they are clean."""
 
@@ -148,6 +160,8 @@ class _Run:
         if self._layouts is None:
             return value.copy()
         values, layout = None if is_out else value, next(self._layouts)
+        if not is_out and value.ndim and len(value) > 1 and not value.strides[0]:
+            layout = BROADCAST
         buffer = Poisoned(
             value.shape, value.dtype, values=values, layout=layout, device=self._device
         )

@@ -13,6 +13,7 @@ from ..arrays import Array
 from ..reference.floats import U8
 
 LAYOUTS = ("dense", "misaligned", "padded", "every other", "reversed", "transposed")
+BROADCAST = "broadcast"
 
 _MARGIN_BYTES = 4096
 _NAN_BYTE = 0xFF  # NaN in every float format that has one
@@ -23,7 +24,8 @@ class Poisoned:
     """An array of NaN, or of huge integers, in the middle of a larger buffer of the same.
 
     values: to hold instead, as an input does.
-    layout: one of "dense", "misaligned", "padded", "every other", "reversed" and "transposed".
+    layout: one of "dense", "misaligned", "padded", "every other", "reversed" and "transposed";
+        or, for an input, "broadcast", which repeats the first of the values along the first axis.
     """
 
     def __init__(
@@ -35,8 +37,8 @@ class Poisoned:
         layout: str = "dense",
         device: str = "cpu",
     ) -> None:
-        if layout not in LAYOUTS:
-            raise ValueError(f"testing.Poisoned: layout is {layout!r}; it must be in {LAYOUTS}")
+        if layout not in (known := (*LAYOUTS, BROADCAST)):
+            raise ValueError(f"testing.Poisoned: layout is {layout!r}; it must be in {known}")
         site = arrays.parse_device("testing.Poisoned: device", device)
         self._shape, self._dtype = tuple(shape), np.dtype(dtype)
         self.layout = layout if self._shape and 0 not in self._shape else "dense"
@@ -44,9 +46,12 @@ class Poisoned:
         size = (math.prod(self._outer_shape) + 1) * self._dtype.itemsize
         memory = np.full(size + 2 * _MARGIN_BYTES, self._poison, U8)
         if values is not None:
-            self._view(memory)[...] = values
+            self._view(memory)[...] = values[:1] if self.layout == BROADCAST else values
         self._memory = arrays.moved(memory, site)
         self.array: Array = self._view(self._memory)
+        if self.layout == BROADCAST:
+            library = np if site is None else runtime.cupy()
+            self.array = library.broadcast_to(self.array, self._shape)
 
     def read(self, name: str = "the array") -> np.ndarray:
         """A copy on the host. Raises AssertionError if anything around the array was written."""
@@ -54,7 +59,7 @@ class Poisoned:
         memory = arrays.moved(self._memory, None).copy()
         # As bits, since a copy need not keep a bool that is neither 0 nor 1.
         inside = self._view(memory).view(f"u{self._dtype.itemsize}")
-        values = inside.copy().view(self._dtype)
+        values = np.broadcast_to(inside, self._shape).copy().view(self._dtype)
         inside[...] = int.from_bytes(bytes([self._poison]) * inside.itemsize)
         if len(written := np.flatnonzero(memory != self._poison)):
             first = written[0] - (
@@ -68,6 +73,8 @@ class Poisoned:
 
     @property
     def _outer_shape(self) -> tuple[int, ...]:
+        if self.layout == BROADCAST:
+            return (1, *self._shape[1:])
         if self.layout == "padded":  # rows stay aligned if they were
             return (*self._shape[:-1], self._shape[-1] + 16)
         if self.layout == "every other":

@@ -27,6 +27,8 @@ class Call(NamedTuple):
     """Those that are None are not passed."""
     out: Literal["first", "all"] | None = "first"
     """The results that the function's `out` can take."""
+    written: int = 0
+    """How many of the first arguments it changes."""
 
 
 class Built(NamedTuple):

@@ -61,7 +61,7 @@ def append_window(draw: Draw) -> Call:
     arguments = *pool, _held(draw, pool).clip(-1), rows, slots
     positions = draw.indices(rows.shape[:-1], 3 * entries)
     options = {"min_scale": draw.option("min_scale", None, 1e-4)}
-    return Call(fp8kv.append_window, (*arguments, positions), options, None)
+    return Call(fp8kv.append_window, (*arguments, positions), options, None, written=4)
 
 
 def write_entries(draw: Draw) -> Call:
@@ -78,7 +78,7 @@ def write_entries(draw: Draw) -> Call:
         "min_scale": draw.option("min_scale", None, 1e-4),
         "overflow": np.zeros((), bool) if has_flag else None,
     }
-    return Call(fp8kv.write_entries, (*pool, rows, table, positions), options, None)
+    return Call(fp8kv.write_entries, (*pool, rows, table, positions), options, None, written=3)
 
 
 def _requests(draw: Draw, rows_each: int) -> Shape:
