@@ -69,6 +69,23 @@ def test_nan_never_passes_for_a_number():
     assert (report.within, report.outside, report.box) == (False, 3, ((0, 3),))
 
 
+def test_an_infinity_needs_the_same_one():
+    bound = Bound(np.full(3, np.inf), np.full(3, np.nan))
+    assert bound.check(np.float32([np.nan, -np.inf, np.inf])).box == ((0, 2),)
+
+
+def test_the_report_says_when_a_verdict_would_mislead():
+    x, w = gaussian(0, 2, 64), gaussian(1, 8, 64)
+    widened = gemm.linear(x, w).astype(F32)
+    assert "outside the bound" in (text := str(gemm_bound(x, w).check(widened)))
+    assert "actual passes as bfloat16" in text
+    assert not gemm_bound(x, w).check(2 * widened).notes
+    x[:, :2] = 3e38
+    assert "may overflow" in str(gemm_bound(x, w).check(widened * np.nan))
+    x[:, 0] = np.nan
+    assert "16 are NaN in float64 too" in str(gemm_bound(x, w).check(widened * np.nan))
+
+
 def test_the_report():
     bound = Bound(np.full((2, 3), 8.0), np.full((2, 3), 0.25))
     actual = np.array([[8, 8, 8], [8, 9, 8.5]], F32)

@@ -126,6 +126,7 @@ def test_shapes_and_dtypes_must_agree():
     [
         ("text", 1.0, "actual is a str"),
         (np.ones(2), np.ones(2, complex), "expected has dtype complex128"),
+        (np.ones(2, np.longdouble), 1.0, "actual has dtype float128"),
         (weight(), np.ones(2), "two arrays or two tensors"),
         ((1, 2), weight(), "actual is a tuple of 2"),
         (triple(weight(), scales=np.ones(2)), weight(), "scales are float64"),
@@ -185,6 +186,27 @@ def test_an_inverted_global_scale():
     assert causes(triple(w, global_scale=2 * w.global_scale), w) == set()
     decoded = nvfp4.Tensor(*triple(w), divides=True).dequantize(dtype=BF16)
     assert causes(decoded, w.dequantize(dtype=BF16)) == {"a constant factor"}
+
+
+def test_a_reciprocal_is_right_across_conventions():
+    w = weight()
+    report = compare(nvfp4.Tensor(*triple(w, global_scale=1 / w.global_scale), divides=True), w)
+    assert (report.equal, report.causes) == (False, {})
+    assert report.mismatches == ["the global scale divides; expected's multiplies"]
+
+
+def test_a_few_coincidences_are_no_cause():
+    even = np.arange(0x3F80, 0x3FA8, 2, dtype=np.uint16)
+    odd = even + np.resize(np.int16([1, -1]), 20).view(np.uint16)
+    assert causes(odd.view(BF16), even.view(BF16)) == set()
+    after_relu = np.float32([0.3, *[0] * 8])
+    assert causes(after_relu, gaussian(0, 9, dtype=F32)) == set()
+
+
+def test_an_empty_array_takes_no_memory():
+    empty = np.empty((0, 2**40), U8)
+    assert_same(empty, empty)
+    assert_same(empty.T, empty.T)
 
 
 def test_another_tie_rule():

@@ -105,7 +105,7 @@ def test_a_broken_global_scale_matches_nothing(global_scale):
 def test_shapes_must_fit():
     x = gaussian(0, 4, 32)
     w = nvfp4.quantize(x)
-    with pytest.raises(ValueError, match=r"scales has shape \(512,\); it must be \(4, 2\)"):
+    with pytest.raises(ValueError, match=r"shape \(512,\); they must be \(4, 2\).*unswizzle"):
         identify_recipe(x, (w.codes, nvfp4.swizzle_scales(w.scales), 1.0))
     with pytest.raises(ValueError, match="whole blocks of 16"):
         identify_recipe(x[:, :24], w)

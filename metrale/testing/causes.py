@@ -1,5 +1,7 @@
 """Names why two arrays of one shape differ. A cause is named only if luck cannot explain it."""
 
+from math import lgamma, log
+
 import numpy as np
 from ml_dtypes import finfo
 
@@ -7,9 +9,10 @@ from .tally import Tally, bits_of, has_subnormals, is_float, pieces, tally
 
 Causes = dict[str, str]
 
-_LEAST_FOR_A_PATTERN = 10  # ten coins fall the same way once in 512 tries
-_LEAST_UNWRITTEN = 4
 _MOST_LUCK = 1e-6
+_LEAST_FOR_A_ROUNDING = 21  # so many coins fall the same way by no more luck than that
+_LEAST_FOR_A_PATTERN = 10
+_LEAST_UNWRITTEN = 4
 _LEAST_TILE = 16
 
 
@@ -51,8 +54,9 @@ def _unwritten(
         if wrong < max(_LEAST_UNWRITTEN, actual[tail].size / 2) or _is_filled(expected[tail]):
             continue
         before = (*written[:axis], slice(start))
-        rate = _rate_of(bits[last], bits[before], bits_of(expected))
-        if not is_nan and rate ** actual[tail].size > _MOST_LUCK:
+        if not is_nan and _may_be_luck(
+            bits[last], bits[tail].size, bits[before], bits_of(expected)
+        ):
             continue
         if start == 0:
             return {"unwritten output": f"All {part} hold {filling}."}, (slice(0),)
@@ -65,11 +69,12 @@ def _unwritten(
     return {"unwritten tail tile": evidence}, tuple(map(slice, stops))
 
 
-def _rate_of(value: np.generic, *samples: np.ndarray) -> float:
-    """How often it occurs anyway, as zero does after a ReLU."""
+def _may_be_luck(value: np.generic, run: int, *samples: np.ndarray) -> bool:
+    """A value may occur anyway, as zero does after a ReLU. By Laplace's rule of succession."""
     parts = (part for sample in samples for _, _, part, _ in pieces(sample, sample))
-    count = sum(int(np.count_nonzero(part == value)) for part in parts)
-    return (count + 1) / (sum(sample.size for sample in samples) + 2)
+    hits = 1 + sum(int(np.count_nonzero(part == value)) for part in parts)
+    tries = 2 + sum(sample.size for sample in samples)
+    return lgamma(hits + run) - lgamma(hits) - lgamma(tries + run) + lgamma(tries) > log(_MOST_LUCK)
 
 
 def _is_filled(values: np.ndarray) -> bool:
@@ -94,12 +99,14 @@ def _value_by_value(part: str, actual: np.ndarray, expected: np.ndarray, found: 
     causes, kinds = {}, found.kinds
     left = found.count - kinds["signed zero"]
     if kinds["signed zero"]:
-        causes["signed zeros"] = f"{kinds['signed zero']:,} {part} are zero with the other sign."
+        causes["signed zeros"] = (
+            f"Zero has the other sign in {kinds['signed zero']:,} of the {part}."
+        )
     for side, values in (("actual", actual), ("expected", expected)):
         if 0 < left == kinds[f"{side} flushed"] and not has_subnormals(values):
             evidence = f"{left:,} subnormal {part} are zero in {side}, which has no subnormals."
             return causes | {"flushed subnormals": evidence}
-    if left == kinds["neighbour"] >= _LEAST_FOR_A_PATTERN and (rounding := _rounding(part, found)):
+    if left == kinds["neighbour"] >= _LEAST_FOR_A_ROUNDING and (rounding := _rounding(part, found)):
         return causes | rounding
     return {} if left else causes
 
@@ -120,7 +127,10 @@ def _rounding(part: str, found: Tally) -> Causes:
     assert found.difference is not None
     if down in (0, count) and count > found.difference.total / 4:  # half of all inexact values
         side = "actual" if down else "expected"
-        return {"truncation": f"{count:,} {part} are one step nearer zero in {side}, none further."}
+        return {
+            "truncation": f"{count:,} {part} are one step nearer zero in {side}, none further. "
+            "A scale that is off by less than a step, as when rounded to 16 bits, does the same."
+        }
     return {}
 
 

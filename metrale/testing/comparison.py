@@ -87,7 +87,7 @@ class _Findings:
             )
             if np.array_equal(ours, theirs) and (ours != 1).any():
                 self._name({"inverted global scale": "One number both multiplies and divides."})
-        if ours.shape == theirs.shape:
+        elif ours.shape == theirs.shape:  # across conventions, a reciprocal is right
             self._add_if_inverted(ours, theirs, _DIVISOR_ROUNDING)
 
     def _add(self, part: str, actual: np.ndarray, expected: np.ndarray) -> None:

@@ -7,8 +7,7 @@ from numpy.typing import DTypeLike
 
 from .. import arrays
 from ..reference.floats import BF16, E2M1_VALUES
-from ..reference.nvfp4 import BLOCK
-from .operands import host_floats, host_tensor, is_nvfp4
+from .operands import host_floats, host_tensor, is_nvfp4, require_row_major
 from .roundings import ROWS_AT_ONCE, Rounding, aligned_sizes, narrow_type, summing_error
 from .within import Bound
 
@@ -67,6 +66,5 @@ def _matrix(name: str, value: object, min_ndim: int) -> np.ndarray:
     if not is_nvfp4(value):
         return host_floats(name, value, min_ndim)
     tensor = host_tensor(name, value)
-    blocks = (*tensor.shape[:-1], tensor.shape[-1] // BLOCK)
-    arrays.require_shape(f"{name}'s scales", tensor.scales.shape, blocks)
+    require_row_major(name, tensor)
     return tensor.dequantize()

@@ -11,6 +11,13 @@ from ..reference.floats import F32, U8
 HostTensor = reference.nvfp4.Tensor
 
 
+def is_real(dtype: np.dtype) -> bool:
+    """Not text, dates, complex numbers, records, or long doubles with their padding."""
+    return (
+        dtype.kind not in "OSUMmc" and not dtype.fields and dtype.isnative and dtype.itemsize <= 8
+    )
+
+
 def host_array(name: str, value: Any) -> np.ndarray:
     if isinstance(value, numbers.Real | np.generic | list):
         value = np.asarray(value)
@@ -19,7 +26,7 @@ def host_array(name: str, value: Any) -> np.ndarray:
     found = interop.view_of(value)
     if found is None:
         raise TypeError(f"{name} is a {arrays.type_name(value)}; it must be an array")
-    if found.dtype.kind in "OSUMmc" or found.dtype.fields or not found.dtype.isnative:
+    if not is_real(found.dtype):
         raise TypeError(f"{name} has dtype {found.dtype}; it must hold native real numbers")
     return arrays.moved(found, None)
 
@@ -49,6 +56,15 @@ def host_tensor(name: str, value: Any, *, divides: bool = False) -> HostTensor:
     if global_scale.size == 1:
         global_scale = global_scale.reshape(())
     return HostTensor(codes, scales, global_scale, divides)
+
+
+def require_row_major(name: str, tensor: HostTensor) -> None:
+    blocks = (*tensor.shape[:-1], tensor.shape[-1] // reference.nvfp4.BLOCK)
+    if tensor.scales.shape != blocks:
+        raise ValueError(
+            f"{name}'s scales have shape {tensor.scales.shape}; they must be {blocks}. If they are "
+            "swizzled, use nvfp4.unswizzle_scales"
+        )
 
 
 def _bytes(name: str, value: object) -> np.ndarray:

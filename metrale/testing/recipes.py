@@ -12,7 +12,7 @@ from ..reference.floats import BF16, F32
 from ..reference.nvfp4 import BLOCK, RECIPES
 from ..reference.nvfp4.recipes import finite_amax
 from .comparison import compare
-from .operands import HostTensor, host_array, host_tensor
+from .operands import HostTensor, host_array, host_tensor, require_row_major
 from .report import Readable, Report
 
 _NAME = "testing.identify_recipe"
@@ -128,7 +128,7 @@ def identify_recipe(x: Any, quantized: Any) -> RecipeReport:
         raise ValueError(f"{_NAME}: x has shape {x.shape}; it must have whole blocks of {BLOCK}")
     *rows, columns = x.shape
     arrays.require_shape(f"{_NAME}: codes", tensor.codes.shape, (*rows, columns // 2))
-    arrays.require_shape(f"{_NAME}: scales", tensor.scales.shape, (*rows, columns // BLOCK))
+    require_row_major(f"{_NAME}: quantized", tensor)
     if tensor.global_scale.ndim:
         arrays.require_shape(f"{_NAME}: global_scale", tensor.global_scale.shape, tuple(rows))
 

@@ -72,6 +72,8 @@ def pieces(
 
 def tally(part: str, actual: np.ndarray, expected: np.ndarray) -> Tally:
     """For arrays of one shape and dtype. The part "codes" holds two values in each byte."""
+    if not actual.size:  # its other axes may be of any length
+        return Tally()
     per_item = 2 if part == "codes" else 1
     form = _CODES if part == "codes" else _FORMATS.get(actual.dtype)
     *leading, columns = actual.shape or (1,)

@@ -1,15 +1,18 @@
 """Holds a result to a bound around its float64 value."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from ml_dtypes import finfo
 
 from .. import arrays
+from ..reference.floats import BF16, F16
 from .operands import host_floats
 from .report import Readable, box_text
 from .tally import pieces, tally
+
+_NEAR_OVERFLOW = 2.0**80  # as an error; a kernel's sums are larger still before a global scale
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +31,7 @@ class BoundReport(Readable):
     """For each axis, the start and stop between which all the failures lie."""
     looseness: float
     """The mean allowance over the mean magnitude. A bug much smaller than this can pass."""
+    notes: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.within
@@ -42,7 +46,8 @@ class BoundReport(Readable):
                 f"\n  worst at {list(self.worst_at)}: {self.actual:.6g} against {self.exact:.6g} "
                 f"+- {self.allowed:.2g}, which needs {self.worst:.2g} times its allowance"
             )
-        return f"{text}\n  the allowance is {self.looseness:.2g} of a typical value"
+        looseness = f"the allowance is {self.looseness:.2g} of a typical value"
+        return "\n  ".join([text, looseness, *self.notes])
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +61,7 @@ class Bound:
     def check(self, actual: Any) -> BoundReport:
         """An element passes if some number within the error rounds to it.
 
-        Where the float64 result is NaN or infinite, any element but a finite one passes.
+        An infinity in the float64 result needs the same one, and a NaN anything but a number.
         """
         name = "testing.Bound.check: actual"
         actual = host_floats(name, actual)
@@ -84,7 +89,20 @@ class Bound:
             allowed=float(self.error[at]),
             box=failures.box if failures else (),
             looseness=float(allowance / size) if allowance else 0.0,
+            notes=self._notes(actual, outside),
         )
+
+    def _notes(self, actual: np.ndarray, outside: np.ndarray) -> list[str]:
+        notes = []
+        if nans := np.count_nonzero(np.isnan(self.exact)):
+            notes.append(f"{nans:,} are NaN in float64 too, and so test nothing else")
+        if (self.error[outside & ~np.isfinite(actual)] > _NEAR_OVERFLOW).any():
+            notes.append("the terms are so large that a correct kernel may overflow float32")
+        for dtype in (BF16, F16) if outside.any() and actual.itemsize > 2 else ():
+            narrow = actual.astype(dtype)
+            if np.array_equal(narrow, actual, equal_nan=True) and self.check(narrow).within:
+                notes.append(f"actual passes as {dtype}; if it was widened, give it as it was made")
+        return notes
 
 
 def assert_within(actual: Any, bound: Bound) -> None:
@@ -107,4 +125,5 @@ def _shares(actual: np.ndarray, exact: np.ndarray, error: np.ndarray) -> np.ndar
     edge = sum(each.astype(float).clip(-overflow, overflow) for each in (actual, neighbour)) / 2
     gap = (exact - edge) * toward
     shares = np.where(gap <= 0, 0, np.nan_to_num(gap / error, nan=np.inf, posinf=np.inf))
-    return np.where(np.isfinite(exact), shares, np.where(np.isfinite(actual), np.inf, 0))
+    is_alike = np.where(np.isnan(exact), ~np.isfinite(actual), actual == exact)
+    return np.where(np.isfinite(exact), shares, np.where(is_alike, 0, np.inf))
