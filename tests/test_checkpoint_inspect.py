@@ -67,6 +67,8 @@ def test_healthy_weights_are_not_flagged(tmp_path, recipe):
         (layer(amax=0.03), f"saturated: {FC}"),
         (layer(amax=0.03 * 256 / 448, recipe="search"), f"saturated: {FC}"),
         (layer(amax=1e4), f"underflow: {FC}"),
+        (layer(amax=1e4, recipe="torchao"), f"underflow: {FC}"),
+        (layer(weight=gaussian(0, 8, 64, sigma=1e-3), global_scale=1), f"underflow: {FC}"),
         (layer(amax=1e9), f"zero: {FC}: every code is zero"),
         (layer() | {f"{FC}.weight_scale_2": np.array(3e4, F32)}, f"inverted: {FC}"),
         (layer() | {f"{FC}.weight_scale_2": np.array(0, F32)}, f"unusable: {FC}.weight_scale_2"),

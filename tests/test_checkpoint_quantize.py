@@ -1,5 +1,6 @@
 import json
 import os
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,6 +24,13 @@ every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.fixture
 def source(tmp_path):
     return save_model(tmp_path / "source")
+
+
+def tiny(folder, family):
+    with np.load(DATA / "transformers_models.npz") as recorded:
+        config, shapes = json.loads(recorded[f"{family}.json"].tobytes())
+    folder.mkdir()
+    return write_model(folder, config, shapes)
 
 
 def decoded_copy(folder, target):
@@ -59,10 +67,13 @@ def test_the_description_is_the_vendor_s_without_the_activations(source, tmp_pat
     assert group.pop("input_activations", None) is None
     assert group.items() <= their_group.items()
     assert ours.quantization["ignore"] == ["lm_head", "model.embed_tokens"]  # the head is tied
-    for key in ours.quantization.keys() - {"config_groups", "ignore", "quant_algo", "producer"}:
+    for key in ours.quantization.keys() - {"config_groups", "ignore", "quant_algo"}:
         assert ours.quantization[key] == theirs.quantization[key]
     if layout == "modelopt":
-        older = json.loads((tmp_path / "new" / "hf_quant_config.json").read_text())["quantization"]
+        producer, older = json.loads(
+            (tmp_path / "new" / "hf_quant_config.json").read_text()
+        ).values()
+        assert producer == {"name": "modelopt", "written_by": "metrale"}
         assert older["quant_algo"] == ours.quantization["quant_algo"] == "W4A16_NVFP4"
         assert older["exclude_modules"] == ours.quantization["ignore"]
 
@@ -116,16 +127,43 @@ def test_the_result_runs_as_a_model(device, source, tmp_path, layout, shard_byte
     ("family", "has_nvfp4_experts"), [("qwen3-moe", True), ("granite-moe", False)]
 )
 def test_a_mixture_of_experts_runs(tmp_path, layout, family, has_nvfp4_experts):
-    with np.load(DATA / "transformers_models.npz") as recorded:
-        config, shapes = json.loads(recorded[f"{family}.json"].tobytes())
-    (tmp_path / "source").mkdir()
-    written = quantize(
-        write_model(tmp_path / "source", config, shapes), tmp_path / "new", layout=layout
-    )
+    written = quantize(tiny(tmp_path / "source", family), tmp_path / "new", layout=layout)
     assert any("experts" in module for module in written.quantized) == has_nvfp4_experts
     assert "it routes between experts" in written.left.values()
     decoded = models.load(decoded_copy(written.folder, tmp_path / "decoded"), weights="bf16")
     assert relative_error(models.load(written.folder).logits(IDS), decoded.logits(IDS)) < 0.02
+
+
+def with_experts(folder, *sigmas):
+    weights = (gaussian(index, 64, 256, sigma=sigma) for index, sigma in enumerate(sigmas))
+    return save_model(folder, {f"{MLP}.experts.{i}.w2.weight": w for i, w in enumerate(weights)})
+
+
+@pytest.mark.parametrize("sigma", [0.003, 0.02, 1])
+def test_experts_are_right_without_their_global_scales(device, tmp_path, sigma):
+    source, module = with_experts(tmp_path / "source", sigma, sigma), f"{MLP}.experts.1.w2"
+    written = quantize(source, tmp_path / "new", device=device)
+    weight = checkpoints.load(written.folder).weight(module)
+    assert weight.global_scale == 1
+    assert relative_error(weight.dequantize(), checkpoints.load(source).weight(module)) < 0.125
+    assert (written.warnings, checkpoints.inspect(written.folder).findings) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("sigma", "words"), [(0.001, r"experts\.\*\.w2 .* error of 0.2"), (1000, "would be clipped")]
+)
+def test_experts_that_need_a_global_scale_are_refused_by_default(tmp_path, sigma, words):
+    source = with_experts(tmp_path / "source", sigma)
+    with pytest.raises(CheckpointError, match=words):
+        quantize(source, tmp_path / "new")
+    quantize(source, tmp_path / "a", layout="modelopt")
+    quantize(source, tmp_path / "b", recipe="compressed-tensors")
+    for folder in "ab":
+        assert max(checkpoints.compare(tmp_path / folder, source).errors.values()) < 0.1
+
+
+def test_one_dead_expert_is_no_obstacle(tmp_path):
+    assert quantize(with_experts(tmp_path / "source", 0.02, 1e-5), tmp_path / "new").quantized
 
 
 @pytest.mark.gpu
@@ -135,11 +173,12 @@ def test_a_gpu_writes_the_same_files(source, tmp_path, recipe):
     assert contents(runs[0].folder) == contents(runs[1].folder)
 
 
-def test_transformers_loads_the_same_weights(source, tmp_path):
+@pytest.mark.parametrize("family", ["llama3", "qwen3-moe"])
+def test_transformers_loads_the_same_weights(tmp_path, family):
     pytest.importorskip("compressed_tensors")
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
-    folder = quantize(source, tmp_path / "new", shard_bytes=3000).folder
-    load = transformers.AutoModelForCausalLM.from_pretrained
+    folder = quantize(tiny(tmp_path / "source", family), tmp_path / "new", shard_bytes=3000).folder
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.bfloat16)
     model, complaints = load(folder, output_loading_info=True)
     assert not any(complaints.values())
     decoded, ids = load(decoded_copy(folder, tmp_path / "decoded")), torch.tensor([IDS])
@@ -155,6 +194,8 @@ def test_transformers_loads_the_same_weights(source, tmp_path):
         (f"{MLP}.experts.gate_up_proj", gaussian(0, 2, 4, 32), "stack of experts"),
         (f"{MLP}.input_linear.weight", gaussian(0, 2, 4, 32), "stack of experts"),
         (f"{MLP}.A_log", gaussian(0, 4, 32), "not the weight of a linear layer"),
+        (f"{ATTENTION}.q_norm.weight", gaussian(0, 4, 32), "not the weight of a linear layer"),
+        (f"{ATTENTION}.relative_attention_bias.weight", gaussian(0, 4, 32), "not the weight"),
         (f"{MLP}.down_proj.weight", gaussian(0, 32, 24), "a multiple of 16"),
         (f"{MLP}.down_proj.weight", np.ones((4, 32)), "float64"),
         ("visual.blocks.0.fc.weight", gaussian(0, 4, 32), "no part of the language model"),

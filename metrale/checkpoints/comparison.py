@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .. import arrays, nvfp4, reference
+from .. import arrays, nvfp4, reference, testing
 from ..arrays import FLOATS
 from ..reference.floats import F32
+from ..testing.operands import is_real
 from . import numpy_files
 from .checkpoint import Checkpoint, Progress
 from .files import CheckpointError
@@ -19,9 +20,6 @@ from .folders import load
 from .layers import in_order
 from .layouts import MODELOPT, Layout
 from .relative_error import RelativeError, row_slices
-
-if TYPE_CHECKING:
-    from ..testing import Report
 
 _Nvfp4 = reference.nvfp4.Tensor  # which checks nothing, so that a broken layer can be compared
 _Value = np.ndarray | _Nvfp4
@@ -32,7 +30,7 @@ class Comparison:
     only_actual: list[str]
     only_expected: list[str]
     same: list[str] = field(default_factory=list)
-    different: dict[str, "Report"] = field(default_factory=dict)
+    different: dict[str, testing.Report] = field(default_factory=dict)
     errors: dict[str, float | None] = field(default_factory=dict)
     """Relative L2, for each tensor that differs. None unless both are floats of one shape."""
 
@@ -120,28 +118,17 @@ def _inverted(scale: np.ndarray, other: np.ndarray) -> np.ndarray:
     return other if np.array_equal(scale, 1 / other.astype(F32)) else np.asarray(1 / scale)
 
 
-def _report(ours: _Value, theirs: _Value) -> "Report":
-    from .. import testing  # which may itself import this package
-
+def _report(ours: _Value, theirs: _Value) -> testing.Report:
     if isinstance(ours, _Nvfp4) != isinstance(theirs, _Nvfp4):
         formats = ("NVFP4" if isinstance(each, _Nvfp4) else each.dtype for each in (ours, theirs))
         return testing.Report(False, ["the format is {}, expected {}".format(*formats)])
-    if (
-        isinstance(ours, np.ndarray)
-        and isinstance(theirs, np.ndarray)
-        and not _are_real(ours, theirs)
-    ):
+    if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
+        if is_real(ours.dtype) and is_real(theirs.dtype):
+            return testing.compare(ours, theirs)
         forms = [f"{each.dtype} {each.shape}" for each in (ours, theirs)]
         is_same = forms[0] == forms[1] and ours.tobytes() == theirs.tobytes()
         return testing.Report(is_same, [] if is_same else ["{} differs from {}".format(*forms)])
     return testing.compare(ours, theirs)
-
-
-def _are_real(*sides: np.ndarray) -> bool:
-    """Text, dates, complex numbers, records and empty arrays can only be the same or not."""
-    return all(
-        each.size and each.dtype.kind not in "SUMmc" and not each.dtype.fields for each in sides
-    )
 
 
 def _relative_error(ours: _Value, theirs: _Value) -> float | None:

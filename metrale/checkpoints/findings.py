@@ -15,6 +15,7 @@ from .layouts import COMPRESSED_TENSORS, CONFIG, SCALES, Layout
 
 _SIGNED_FLOATS = ("BF16", "F16", "F32", "F64", "F8_E4M3", "F8_E5M2")
 _MAGNITUDES = 0x7777777777777777  # of a block's 16 codes
+_TWO_OR_MORE = 0x4444444444444444
 _LEAST_NORMAL_SCALE = 0x08
 _LEAST_PILE_BLOCKS, _LEAST_PILE_SHARE = 16, 0.01
 _LARGEST_LIKELY_WEIGHT = 1e4  # an inverted global scale gives 2688^2 / amax
@@ -58,12 +59,15 @@ def _in_scales(module: str, weight: nvfp4.Tensor) -> Iterator[Finding]:
 
     if counts[0]:  # neither vendor writes it, not even for a block of zeros
         yield Finding("zero", some(counts[0], "the scale 0, and so decode to zeros"))
-    # A block of zeros may have any scale.
-    used = weight.scales[(np.ascontiguousarray(weight.codes).view(np.uint64) & _MAGNITUDES) != 0]
-    if not used.size:
+    codes = np.ascontiguousarray(weight.codes).view(np.uint64)
+    is_used = (codes & _MAGNITUDES) != 0  # a block of zeros may have any scale
+    if not is_used.any():
         yield Finding("zero", f"{module}: every code is zero")
-    if (subnormal := int((used < _LEAST_NORMAL_SCALE).sum())) > used.size / 2:
-        yield Finding("underflow", some(subnormal, "a subnormal scale, and so few bits"))
+    is_starved = (weight.scales <= _LEAST_NORMAL_SCALE) & ((codes & _TWO_OR_MORE) == 0)
+    if (weight.global_scale != 1).any():  # without one, subnormal scales are usual
+        is_starved |= weight.scales < _LEAST_NORMAL_SCALE
+    if (starved := int((is_starved & is_used).sum())) > is_used.sum() / 2:
+        yield Finding("underflow", some(starved, "a scale near E4M3's least, and so few bits"))
     # The block that holds the amax has 448 by design. Only clipping piles blocks up there.
     *below, top = counts[-3:]
     if top > max(sum(below), _LEAST_PILE_BLOCKS, _LEAST_PILE_SHARE * blocks):

@@ -46,8 +46,8 @@ _WEIGHTS = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOC
 
 
 def _describe_for_modelopt(config: dict[str, Any], ignored: list[str]) -> JsonFiles:
-    # Servers know the format by the producer's name. The version is that whose export is followed.
-    producer = {"producer": {"name": "modelopt", "version": "0.49.0", "written_by": "metrale"}}
+    # vLLM reads this file only under that name. No version of ModelOpt made it, so none is given.
+    producer = {"producer": {"name": "modelopt", "written_by": "metrale"}}
     algorithm = {"quant_algo": "W4A16_NVFP4", "group_size": BLOCK}
     quantization = {
         "quant_method": "modelopt",
@@ -57,7 +57,7 @@ def _describe_for_modelopt(config: dict[str, Any], ignored: list[str]) -> JsonFi
     older_form = algorithm | {"kv_cache_quant_algo": None, "exclude_modules": ignored}
     return {
         MODELOPT_CONFIG: producer | {"quantization": older_form},
-        CONFIG: config | {"quantization_config": quantization | algorithm | producer},
+        CONFIG: config | {"quantization_config": quantization | algorithm},
     }
 
 

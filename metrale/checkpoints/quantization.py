@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,13 +11,14 @@ import numpy as np
 from .. import arrays, nvfp4
 from ..arrays import Device
 from ..nvfp4.quantization import checked_rule
+from . import experts
 from .checkpoint import Checkpoint, Progress
 from .drafts import drafted
 from .files import CheckpointError
 from .folders import folder_with, load, settings
 from .layers import fused_groups, in_order, largest_magnitude
 from .layouts import CONFIG, LAYOUTS, MODELOPT_CONFIG, Layout
-from .selection import select
+from .selection import STACKED, select
 from .writing import copy_companions, folder_with_companions, new_folder, write_json, write_shards
 
 _QUANTIZED_ENDINGS = (".weight_scale", ".weight_scale_inv", ".weight_packed", ".qweight")
@@ -38,6 +39,8 @@ class Written:
     """Of all values."""
     source_bytes: int
     nbytes: int
+    warnings: list[str]
+    """What a user of the result would not expect."""
 
 
 def quantize(
@@ -75,8 +78,12 @@ def quantize(
         reasons = "; ".join(dict.fromkeys(left.values())) or "it has no matrix"
         raise CheckpointError(f"{source} has no layer to quantise ({reasons})")
 
+    at_risk = experts.at_risk(modules, LAYOUTS[layout])
+    unscaled = [] if recipe in (layout, "single-level") else at_risk
+    experts.require_fit(checkpoint, unscaled, recipe)
+
     companions = folder_with_companions(source)
-    tensors = _converted(checkpoint, modules, LAYOUTS[layout], recipe, site, progress)
+    tensors = _converted(checkpoint, modules, {*unscaled}, LAYOUTS[layout], recipe, site, progress)
     descriptions = LAYOUTS[layout].describe(checkpoint.config, _ignored(left))
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -90,14 +97,26 @@ def quantize(
         raise OSError(f"cannot write {target}: {error}") from error
 
     sizes = {name: math.prod(checkpoint.shape_of(name)) for name in checkpoint}
+    total, warnings = sum(sizes.values()), []
+    if (stacked := sum(sizes[n] for n, why in left.items() if why == STACKED) / total) > 0.01:
+        warnings.append(
+            f"{stacked:.0%} of this model is NOT quantised: its experts or convolutions have over "
+            "two dimensions, and the layouts hold only matrices."
+        )
+    if at_risk and recipe == layout:
+        warnings.append(
+            "transformers 5.27 drops the global scales of experts, and so gives wrong results for "
+            "this recipe's bytes, as for the vendor's own. The default recipe avoids that."
+        )
     return Written(
         folder=folder,
         files=sorted(os.listdir(folder)),
         quantized=modules,
         left=left,
-        quantized_share=sum(sizes[f"{m}.weight"] for m in modules) / sum(sizes.values()),
+        quantized_share=sum(sizes[f"{m}.weight"] for m in modules) / total,
         source_bytes=sum(map(checkpoint.nbytes_of, checkpoint)),
         nbytes=sum(file.stat().st_size for file in folder.glob("*.safetensors")),
+        warnings=warnings,
     )
 
 
@@ -120,6 +139,7 @@ def _ignored(left: dict[str, str]) -> list[str]:
 def _converted(
     checkpoint: Checkpoint,
     modules: list[str],
+    unscaled: Collection[str],
     layout: Layout,
     recipe: str,
     device: Device,
@@ -133,7 +153,9 @@ def _converted(
         amax = _shared_amax(checkpoint, group, recipe, layout)
         for module in group:
             source = arrays.moved(checkpoint[f"{module}.weight"], device)
-            yield layout.tensors(module, nvfp4.quantize(source, recipe=recipe, amax=amax).to("cpu"))
+            scaling = {"global_scale": 1} if module in unscaled else {"amax": amax}
+            weight = nvfp4.quantize(source, recipe=recipe, **scaling)
+            yield layout.tensors(module, weight.to("cpu"))
             progress(done := done + 1, len(modules))
 
 

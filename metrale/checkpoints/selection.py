@@ -7,9 +7,11 @@ from fnmatch import fnmatchcase
 from .checkpoint import Checkpoint
 from .layers import EXPERTS, OTHER_TOWER, fused_name, in_order, is_lookup_table, why_unfit
 
+STACKED = "it is a stack of experts or a convolution; the layouts hold matrices"
+
 _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
 _ROUTER = re.compile(r"router|\.(gate|shared_expert_gate)$")
-_FAMILIES_STORED_TRANSPOSED = ("gpt2", "openai-gpt", "imagegpt")
+_FAMILIES_STORED_TRANSPOSED = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt")
 
 
 def select(checkpoint: Checkpoint, ignore: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -40,8 +42,9 @@ def _why_left(checkpoint: Checkpoint, name: str, ignore: Sequence[str]) -> str |
     if OTHER_TOWER.match(module):
         return "it is no part of the language model"
     if len(checkpoint.shape_of(name)) > 2:
-        return "it is a stack of experts or a convolution; the layouts hold matrices"
-    if module == name or checkpoint.config.get("model_type") in _FAMILIES_STORED_TRANSPOSED:
+        return STACKED
+    is_transposed = checkpoint.config.get("model_type") in _FAMILIES_STORED_TRANSPOSED
+    if module == name or module.endswith(("norm", "_bias")) or is_transposed:
         return "it is not the weight of a linear layer"
     return why_unfit(checkpoint[name])
 

@@ -6,7 +6,8 @@ import typer
 
 from .. import runtime
 from ..bench import Result, needs_gpu, run, select
-from .terminal import JsonFlag, figure, note, print_json, print_table, progress
+from .options import JsonFlag
+from .terminal import figure, note, print_json, print_table, progress
 
 _FILTERS = "Parts of case names (* matches anything), or whole names with any sizes."
 

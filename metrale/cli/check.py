@@ -7,7 +7,8 @@ import typer
 
 from .. import checkpoints, nvfp4, runtime
 from ..check import Report, by_kind, check_kind, linear_layers, seeded_layers
-from .terminal import JsonFlag, figure, note, print_json, print_table, printable, progress, say
+from .options import JsonFlag
+from .terminal import figure, note, print_json, print_table, printable, progress, say
 
 _MODEL = "A hub name, a folder or a .safetensors file. Without one, built-in seeded layers."
 

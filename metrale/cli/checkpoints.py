@@ -9,10 +9,10 @@ import typer
 from .. import checkpoints, nvfp4
 from ..checkpoints.comparison import Comparison
 from ..checkpoints.inspection import Summary
-from ..checkpoints.layers import EXPERTS, kind_of
+from ..checkpoints.layers import kind_of
 from ..checkpoints.layouts import LAYOUTS
-from .models import DeviceName, _chosen
-from .terminal import JsonFlag, counting, note, print_json, print_table, say
+from .options import DeviceName, JsonFlag, chosen_device
+from .terminal import counting, note, print_json, print_table, say
 
 _FILE = "A .safetensors, .npy or .npz file, a model's folder, or a hub name."
 
@@ -36,7 +36,7 @@ def quantize(
 
     The layout's own name as the recipe gives that vendor's bytes.
     """
-    device = _chosen(device)
+    device = chosen_device(device)
     with counting("Matrices") as progress:
         written = checkpoints.quantize(
             source,
@@ -48,8 +48,6 @@ def quantize(
             device=device,
             progress=progress,
         )
-    if layout == "compressed-tensors" and any(EXPERTS in n for n in written.quantized):
-        note("Beware: transformers 5.27 loads NVFP4 experts without their global scales, wrongly.")
     if as_json:
         options = {"layout": layout, "recipe": recipe, "device": device}
         return print_json(asdict(written) | {"folder": str(written.folder)} | options)
@@ -64,6 +62,8 @@ def quantize(
         f"Wrote {written.folder} in the {layout} layout: {written.nbytes / 1e6:,.1f} MB, "
         f"from {written.source_bytes / 1e6:,.1f}."
     )
+    for warning in written.warnings:
+        note(f"Beware: {warning}")
 
 
 def inspect(

@@ -11,7 +11,8 @@ import typer
 from .. import __version__, gemm, nvfp4, runtime
 from ..reference.floats import BF16
 from ..runtime import compiler, setup
-from .terminal import JsonFlag, print_json, say
+from .options import JsonFlag
+from .terminal import print_json, say
 
 
 def doctor(as_json: JsonFlag = False) -> None:

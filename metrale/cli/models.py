@@ -6,20 +6,17 @@ from typing import Annotated
 
 import typer
 
-from .. import models, runtime
+from .. import models
 from ..decode.sampling import checked_options
 from ..models.decoder import KV_BITS, checked_kv
 from ..models.loading import WEIGHT_FORMATS
 from ..models.quality import compare
-from .terminal import JsonFlag, note, print_json, print_table, progress, stream_out
+from .options import DeviceName, JsonFlag, chosen_device
+from .terminal import note, print_json, print_table, progress, stream_out
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 ModelName = Annotated[str, typer.Option(help="A hub name or a folder.")]
-DeviceName = Annotated[
-    str | None,
-    typer.Option(help="cpu, cuda or cuda:<index>.", show_default="a GPU, if any"),
-]
 
 _MOST_CHARACTERS_PER_TOKEN = 64
 
@@ -51,7 +48,7 @@ def generate(
         ids = tokenizer.encode(prompt)
     if not ids:
         raise ValueError("the prompt is empty")
-    loaded = models.load(model, weights=weights, kv=kv, device=_chosen(device))
+    loaded = models.load(model, weights=weights, kv=kv, device=chosen_device(device))
     new = loaded.stream(
         ids, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
     )
@@ -97,7 +94,7 @@ def perplexity(
     if len(ids := models.Tokenizer(model).encode(text)[:tokens]) < 2:
         raise ValueError(f"{file} has {len(ids)} tokens; at least 2 are needed")
 
-    device = _chosen(device)
+    device = chosen_device(device)
     loaded = {"bf16": models.load(model, weights="bf16", device=device)}
     if loaded["bf16"].is_quantized:  # then it is its own yardstick
         pairs = {f"nvfp4/{kv}": ("bf16", kv) for _, kv in pairs.values()}
@@ -122,7 +119,3 @@ def _pair(name: str) -> tuple[str, str]:
     if weights not in WEIGHT_FORMATS:
         raise ValueError(f"--format is {name!r}; it must be nvfp4/KV or bf16/KV")
     return weights, checked_kv("--format", kv)
-
-
-def _chosen(device: str | None) -> str:
-    return device or ("cuda" if runtime.is_available() else "cpu")
