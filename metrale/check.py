@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from . import arrays, gemm, nvfp4
+from . import arrays, gemm, nvfp4, testing
 from .bench import graph_microseconds
 from .checkpoints import Checkpoint, OtherFormatError
 from .checkpoints.layers import is_lookup_table, kind_of, why_unfit
@@ -111,8 +111,13 @@ def check_kind(
                 weight_error.add(decoded, source[rows])
         if device is not None:
             on_gpu.append(_quantized_on(device, source, recipe))
-            if differing := _differing(on_gpu[-1], twin, gemm.linear(x_on_gpu, on_gpu[-1]), y):
-                report.mismatches.append(f"{name}: {', '.join(differing)}")
+            pairs = {
+                "weight": (on_gpu[-1], twin),
+                "product": (gemm.linear(x_on_gpu, on_gpu[-1]), y),
+            }
+            for part, pair in pairs.items():
+                if not (found := testing.compare(*pair)).equal:
+                    report.mismatches.append(f"{name}: {part}: {' '.join(str(found).split())}")
         done()
 
     report.weight_error = weight_error.relative if weight_error.count else None
@@ -129,16 +134,3 @@ def _quantized_on(device: int, source: Weight, recipe: str) -> nvfp4.Tensor:
     if isinstance(source, nvfp4.Tensor):
         return source.to(arrays.device_name(device))
     return nvfp4.quantize(arrays.moved(source, device), recipe=recipe)
-
-
-def _differing(
-    w: nvfp4.Tensor, twin: nvfp4.Tensor, y: arrays.Array, twin_y: np.ndarray
-) -> list[str]:
-    w = w.to("cpu")
-    pairs = {
-        "codes": (w.codes, twin.codes),
-        "scales": (w.scales, twin.scales),
-        "global scale": (w.global_scale, twin.global_scale),
-        "product": (arrays.moved(y, None), twin_y),
-    }
-    return [part for part, (ours, theirs) in pairs.items() if ours.tobytes() != theirs.tobytes()]

@@ -5,12 +5,13 @@ import sys
 
 import numpy as np
 import pytest
+import tokenizers
 from checkpoint_helpers import MLP, WEIGHTS, save_model
 from helpers import DATA, gaussian
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
-from metrale import bench, check, gemm, runtime
+from metrale import bench, check, gemm, models, runtime
 from metrale.cli import app
 from metrale.reference.floats import E4M3
 
@@ -82,6 +83,14 @@ def test_check_fails_on_one_wrong_bit(model, monkeypatch):
     assert "model.layers.2.mlp.up: product" in run.stdout
 
 
+@pytest.mark.gpu
+def test_check_minds_no_nan_payload(tmp_path):
+    broken = gaussian(0, 4, 16)
+    broken[0, 0] = np.nan
+    save_file({"fc.weight": broken}, tmp_path / "model.safetensors")
+    assert invoke("check", tmp_path).exit_code == 0
+
+
 def test_names_from_a_file_stay_text(tmp_path):
     broken = gaussian(0, 4, 16)
     broken[0, 0] = np.nan
@@ -120,8 +129,15 @@ def test_quantize_then_inspect_then_compare(tmp_path):
 
 def test_quantize_warns_of_experts_that_transformers_would_misread(tmp_path):
     source = save_model(tmp_path / "source", {f"{MLP}.experts.0.w2.weight": gaussian(0, 4, 16)})
-    assert "Beware" in invoke("quantize", source, tmp_path / "a").stderr
-    assert "Beware" not in invoke("quantize", source, tmp_path / "b", "--layout", "modelopt").stderr
+    assert "Beware" not in invoke("quantize", source, tmp_path / "a").stderr
+    run = invoke("quantize", source, tmp_path / "b", "--recipe", "compressed-tensors")
+    assert "Beware: transformers" in run.stderr
+
+
+def test_quantize_says_how_much_stays_in_stacks(tmp_path):
+    tensors = {f"{MLP}.fc.weight": gaussian(0, 4, 16), f"{MLP}.stack": gaussian(0, 3, 4, 16)}
+    run = invoke("quantize", save_model(tmp_path / "source", tensors), tmp_path / "new")
+    assert "75% of this model is NOT quantised" in run.stderr
 
 
 def test_the_checkpoint_commands_keep_a_file_s_text_as_text(tmp_path):
@@ -159,6 +175,14 @@ def test_errors_are_plain(arguments, message):
     assert run.returncode == 2
     assert message in run.stderr
     assert "Traceback" not in run.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tokenizer_s_files_may_come_from_windows(tmp_path, encoding):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1}, "?"))
+    (tmp_path / "Tokenizer.JSON").write_text(words.to_str(), encoding)
+    (tmp_path / "Chat_Template.jinja").write_text("a", encoding)
+    assert models.Tokenizer(tmp_path).chat([]) == [1]
 
 
 def test_bench_filters():

@@ -10,6 +10,8 @@ from typing import NoReturn
 
 from .. import checkpoints
 from ..checkpoints import CheckpointError
+from ..checkpoints.files import read_text
+from ..checkpoints.folders import file_in
 
 _VOCABULARY, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _SPECIAL = "special_tokens_map.json"
@@ -22,12 +24,11 @@ class Tokenizer:
         import tokenizers  # slow to import
 
         folder = checkpoints.folder_with(source, _VOCABULARY, _SETTINGS, _SPECIAL, _TEMPLATE)
+        text = read_text(vocabulary := file_in(folder, _VOCABULARY))
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(
-                (folder / _VOCABULARY).read_text("utf-8-sig")
-            )
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(f"{folder / _VOCABULARY} cannot be read: {error}") from error
+            raise CheckpointError(f"{vocabulary} cannot be read: {error}") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         special, settings = checkpoints.settings(folder, _SPECIAL, _SETTINGS).values()
@@ -40,8 +41,8 @@ class Tokenizer:
         if isinstance(template, list):
             named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
             template = named.get("default")
-        if (folder / _TEMPLATE).exists():
-            template = (folder / _TEMPLATE).read_text("utf-8-sig")
+        if (file := file_in(folder, _TEMPLATE)).exists():
+            template = read_text(file)
         self.template = template if isinstance(template, str) else None
 
     def encode(self, text: str) -> list[int]:
