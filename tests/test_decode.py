@@ -194,3 +194,21 @@ def test_replayed_steps_stop_at_the_capacity(cp):
         assert cache.lengths.tolist() == [4, 4]
         for found, expected in zip(cache.decode(), twin.decode(), strict=True):
             assert_same_bytes(found, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@given(
+    size=st.sampled_from([2, 9, 257, 8200, 50257]),
+    spread=st.sampled_from([0, 1e-4, 3, 300]),
+    centre=st.sampled_from([0, -20]),
+    top_k=st.sampled_from([0, 1, 50, 40000]),
+    top_p=st.sampled_from([1, 0.5, 0.999]),
+)
+def test_sampling_across_many_ranks(dtype, size, spread, centre, top_k, top_p):
+    logits = (gaussian(size, 4, size, dtype=F32) * spread + centre).astype(dtype)
+    logits[1, ::3], logits[2, 1:], logits[3, 1::2] = np.nan, -np.inf, -0.0
+    options = {"temperature": 0.3 + spread, "top_k": top_k, "top_p": top_p, "seed": size}
+    assert_same_bytes(
+        decode.sample(on("cuda", logits), **options), decode.sample(logits, **options)
+    )

@@ -1,33 +1,44 @@
-// The stages that need a thread for each value of their result, y[rows][columns].
+// The stages that work on each value of their result, y[rows][columns], apart. A thread takes a piece of PIECE values.
 #include "common/pipeline.cuh"
 #include "gemm/endings.cuh"
 
-template <class ValueAt> DEVICE void fill(ELEMENT* y, int columns, ValueAt value_at) {
+struct alignas(PIECE * sizeof(ELEMENT)) Piece { ELEMENT at[PIECE]; };
+
+// Below, columns and runs are counted in pieces.
+template <class PieceAt> DEVICE void fill(Piece* y, u32 pieces, PieceAt piece_at) {
   let_next_kernel_start();
-  const u32 blocks = ceil_div(columns, blockDim.x), column = blockIdx.x % blocks * blockDim.x + threadIdx.x;
-  const i64 row = blockIdx.x / blocks;
   wait_for_earlier_kernels();
-  if (column < columns) y[row * columns + column] = value_at(row, column);
+  if (const u32 index = thread_in_grid(); index < pieces) y[index] = piece_at(index);
 }
 
-extern "C" __global__ void add(ELEMENT* y, int columns, const ELEMENT* x, const ELEMENT* residual, float factor) {
-  fill(y, columns, [&](i64 row, u32 column) {
-    return added(x[row * columns + column], factor, residual[row * columns + column]);
+template <class ValueAt> DEVICE Piece piece_of(ValueAt value_at) {
+  Piece piece;
+#pragma unroll
+  for (int i = 0; i < PIECE; ++i) piece.at[i] = value_at(i);
+  return piece;
+}
+
+extern "C" __global__ void add(Piece* y, u32 pieces, const Piece* x, const Piece* residual, float factor) {
+  fill(y, pieces, [&](u32 index) {
+    const Piece values = x[index], residuals = residual[index];
+    return piece_of([&](int i) { return added(values.at[i], factor, residuals.at[i]); });
   });
 }
 
-// A row of x has `run` gates, then their ups, and so on.
-extern "C" __global__ void gate(ELEMENT* y, int columns, const ELEMENT* x, u32 run) {
-  fill(y, columns, [&](i64 row, u32 column) {
-    const ELEMENT* const own = x + 2 * row * columns + column / run * run + column;
-    return gated(own[0], own[run]);
+// x has `run` gates, then their ups, and so on.
+extern "C" __global__ void gate(Piece* y, u32 pieces, const Piece* x, u32 run) {
+  fill(y, pieces, [&](u32 index) {
+    const Piece gates = x[index + index / run * run], ups = x[index + index / run * run + run];
+    return piece_of([&](int i) { return gated(gates.at[i], ups.at[i]); });
   });
 }
 
 extern "C" __global__ void
-    embed(ELEMENT* y, int columns, const ELEMENT* table, const int* ids, u32 vocabulary, float factor) {
-  fill(y, columns, [&](i64 row, u32 column) {
-    const u32 id = ids[row];
-    return round_to<ELEMENT>(id < vocabulary ? to_float(table[i64(id) * columns + column]) * factor : 0.f);
+    embed(Piece* y, u32 pieces, const Piece* table, const int* ids, u32 columns, u32 vocabulary, float factor) {
+  fill(y, pieces, [&](u32 index) {
+    const u32 id = ids[index / columns];
+    if (id >= vocabulary) return Piece{};
+    const Piece values = table[i64(id) * columns + index % columns];
+    return piece_of([&](int i) { return round_to<ELEMENT>(to_float(values.at[i]) * factor); });
   });
 }

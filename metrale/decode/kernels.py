@@ -17,7 +17,7 @@ Variant = tuple[str, dict[str, object]]
 HEADS_WARPS = 4
 
 _THREADS = 256
-_VALUES_PARAMETERS = {"add": "P P f", "gate": "P I", "embed": "P P I f"}
+_VALUES_PARAMETERS = {"add": "P P f", "gate": "P I", "embed": "P P I I f"}
 
 
 def variant(name: str, dtype: np.dtype, gpu: Gpu, **defines: object) -> Variant:
@@ -35,10 +35,10 @@ def _launch(
 
 @lru_cache(maxsize=4096)
 def values(
-    entry: str, rows: int, columns: int, dtype: np.dtype, device: int, gpu: Gpu
+    entry: str, pieces: int, piece: int, dtype: np.dtype, device: int, gpu: Gpu
 ) -> runtime.Launch:
-    blocks, parameters = rows * ceil_div(columns, _THREADS), f"P i {_VALUES_PARAMETERS[entry]}"
-    return _launch(variant("values", dtype, gpu), entry, parameters, blocks, _THREADS, device)
+    chosen, parameters = variant("values", dtype, gpu, PIECE=piece), _VALUES_PARAMETERS[entry]
+    return _launch(chosen, entry, f"P I {parameters}", ceil_div(pieces, _THREADS), _THREADS, device)
 
 
 @lru_cache(maxsize=4096)

@@ -35,7 +35,7 @@ def add(x: Array, residual: Array, *, factor: float = 1.0, out: Array = None) ->
     out = arrays.checked_out(f"{name}: out", out, x.shape, x.dtype, device)
     if device is None:
         return arrays.deliver(reference.decode.add(x, residual, factor=factor), out)
-    return _filled("add", x.shape, out, [arrays.dense(x), residual], factor)
+    return _filled("add", x.shape, _piece(x.size), out, [arrays.dense(x), residual], factor)
 
 
 def gate(x: Array, *, run: int | None = None, out: Array = None) -> Array:
@@ -53,7 +53,7 @@ def gate(x: Array, *, run: int | None = None, out: Array = None) -> Array:
     out = arrays.checked_out(f"{name}: out", out, shape, x.dtype, device)
     if device is None:
         return arrays.deliver(reference.decode.gate(x, run=run), out)
-    return _filled("gate", shape, out, [arrays.dense(x)], run)
+    return _filled("gate", shape, _piece(run), out, [arrays.dense(x)], run // _piece(run))
 
 
 def embed(ids: Array, table: Array, *, factor: float = 1.0, out: Array = None) -> Array:
@@ -69,17 +69,23 @@ def embed(ids: Array, table: Array, *, factor: float = 1.0, out: Array = None) -
     if device is None:
         return arrays.deliver(reference.decode.embed(ids, table, factor=factor), out)
     inputs = [arrays.dense(table), arrays.saturated_int32s(ids)]
-    return _filled("embed", shape, out, inputs, min(len(table), (1 << 31) - 1), factor)
+    piece, vocabulary = _piece(table.shape[1]), min(len(table), (1 << 31) - 1)
+    return _filled("embed", shape, piece, out, inputs, table.shape[1] // piece, vocabulary, factor)
+
+
+def _piece(run: int) -> int:
+    """The values that a thread takes, if neighbours come in runs of this length."""
+    return 1 if run % 8 else 8
 
 
 def _filled(
-    entry: str, shape: tuple[int, ...], out: Array, inputs: list[Array], *numbers: float
+    entry: str, shape: tuple[int, ...], piece: int, out: Array, inputs: list[Array], *numbers: float
 ) -> Array:
     """Runs a kernel of values.cu. The result has the dtype of the first input."""
     dtype, device = inputs[0].dtype, inputs[0].data.device_id
     y = arrays.destination(out, shape, dtype, device, *inputs)
     if y.size:
-        columns, gpu = shape[-1], runtime.gpu_of(device)
-        launch = kernels.values(entry, y.size // columns, columns, dtype, device, gpu)
-        launch(y.data.ptr, columns, *(array.data.ptr for array in inputs), *numbers)
+        pieces = y.size // piece
+        launch = kernels.values(entry, pieces, piece, dtype, device, runtime.gpu_of(device))
+        launch(y.data.ptr, pieces, *(array.data.ptr for array in inputs), *numbers)
     return arrays.deliver(y, out)
