@@ -5,13 +5,12 @@ import zlib
 from functools import partial
 
 import numpy as np
-from helpers import A100, gaussian, host, on, planned_for, wild
+from helpers import A100, few_rows_variants, gaussian, host, on, planned_for, wild
 from safetensors.numpy import save_file
 
 from metrale import decode, nvfp4, turboquant
 from metrale.decode import kernels
-from metrale.gemm import few_rows
-from metrale.gemm.product import Claim, Fusion, Product
+from metrale.gemm.product import Fusion, Product
 from metrale.reference import H100
 from metrale.reference.floats import BF16, F16, F32
 from metrale.reference.gemm import plan
@@ -92,15 +91,15 @@ DIGEST_CASES = {
 
 
 def variants(gpu):
-    yield kernels.variant("values", BF16, gpu)
+    yield kernels.variant("values", BF16, gpu, PIECE=8)
     yield kernels.variant("sample", F16, gpu)
     yield kernels.heads_variant(71, BF16, gpu, None)
     plain = turboquant.Cache(1, 1, 64, 8, bits=16)._layout
     yield kernels.heads_variant(64, F16, gpu, Site(plain, F16, 0, gpu))
     yield kernels.variant("norm", BF16, gpu, NORM_COLUMNS=9000, NORM_SHARES=16, WEIGHT="float")
-    for fusion in Fusion(False, "ADDED", Claim.REGISTERS), Fusion(gpu.is_hopper, "GATED"):
+    for fusion in Fusion(False, "ADDED"), Fusion(gpu.is_hopper, "GATED"):
         product, cut = Product(1, 64, 64, BF16, None, 0, gpu, fusion), plan(1, 64, 64, gpu=gpu)
-        yield few_rows.SOURCE, few_rows.defines(product, cut, few_rows.shared_bytes(gpu))
+        yield from few_rows_variants(product, cut)
 
 
 def seeded_tensor(name, shape):

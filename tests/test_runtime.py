@@ -9,7 +9,7 @@ import decode_helpers
 import fp8kv_helpers
 import pytest
 import turboquant_helpers
-from helpers import A100
+from helpers import A100, few_rows_variants
 
 from metrale import nvfp4, reference, runtime
 from metrale.gemm import few_rows, many_rows
@@ -61,7 +61,7 @@ def variants(gpu):
                 yield many_rows.SOURCE, many_rows.defines(product, cut)
                 yield many_rows.ADD_SOURCE, product.defines
             else:
-                yield few_rows.SOURCE, few_rows.defines(product, cut, few_rows.shared_bytes(gpu))
+                yield from few_rows_variants(product, cut)
     yield "moe/route.cu", {"ELEMENT": "float"} | hopper
     yield "moe/sort.cu", {"ELEMENT": "BF16"} | hopper
     for stored, tokens in [(None, 1), (None, 64), (None, 4096), (BF16, 1), (BF16, 4096)]:

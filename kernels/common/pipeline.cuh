@@ -34,12 +34,6 @@ DEVICE void let_next_kernel_start() {
 #endif
 }
 
-DEVICE u32 nanoseconds() {
-  u32 now;
-  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
-  return now;
-}
-
 // Like __syncthreads, among `threads` threads that name the same id (1 to 15).
 DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 

@@ -9,7 +9,6 @@ import numpy as np
 from .. import arrays, turboquant
 from ..arrays import FLOATS, Array, Device
 from ..attention import checked_scale
-from ..gemm.product import Claim
 from ..nvfp4 import Tensor
 from ..reference.floats import BF16, F16, F32
 from ..turboquant.attention import attend_checked
@@ -31,8 +30,7 @@ class _Block:
         self.factor = arrays.real(f"{name}: factor", factor)
         norm = arrays.array(f"{name}: norm", norm, FLOATS)
         self._vectors = {"norm": vector(f"{name}: norm", norm, self.hidden)}
-        self._first = first._replace(claim=Claim.SHARED_MEMORY)
-        self._last = last._replace(claim=Claim.REGISTERS)
+        self._first, self._last = first, last
         self._device: Device = None
 
     @property

@@ -9,7 +9,7 @@ from .. import arrays, gemm, nvfp4
 from ..arrays import FLOATS, HALVES, Array, Device
 from ..gemm import fused
 from ..gemm.fused import GATED_RUN, Operands
-from ..gemm.product import Claim, Fusion
+from ..gemm.product import Fusion
 from ..nvfp4 import Tensor
 from ..reference.floats import F32
 from . import stages
@@ -42,7 +42,6 @@ class Norm(NamedTuple):
 class Projection(NamedTuple):
     weight: Matrix
     bias: Array
-    claim: Claim = Claim.HALF
 
     @classmethod
     def fused(cls, operation: str, parts: Mapping[str, tuple[Matrix, Array]]) -> "Projection":
@@ -67,11 +66,11 @@ class Projection(NamedTuple):
         if isinstance(w, Tensor):
             w = Tensor(w.codes[order], w.scales[order], w.global_scale[order], divides=w.divides)
         bias = None if self.bias is None else self.bias[order]
-        return Projection(w if isinstance(w, Tensor) else w[order], bias, self.claim)
+        return Projection(w if isinstance(w, Tensor) else w[order], bias)
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self[:2] if part is not None)
+        return sum(part.nbytes for part in self if part is not None)
 
     @property
     def upcoming(self) -> tuple[int, int]:
@@ -85,7 +84,7 @@ class Projection(NamedTuple):
         return w.data.ptr, min(w.nbytes * 3 // 4, _MOST_UPCOMING_BYTES)
 
     def to(self, device: Device) -> "Projection":
-        return Projection(moved(self.weight, device), moved(self.bias, device), self.claim)
+        return Projection(moved(self.weight, device), moved(self.bias, device))
 
     def __call__(self, x: Array, norm: Norm | None = None, *, is_gated: bool = False) -> Array:
         """The product of x or of its norm, and then the gate, for `interleaved` rows."""
@@ -94,7 +93,7 @@ class Projection(NamedTuple):
             x, norm = stages.rms_norm(x, norm.gains, eps=norm.eps), None
         ending = "GATED" if is_gated and can.ends and self._run == GATED_RUN else "AS_IT_IS"
         if can.ends:
-            fusion = Fusion(norm is not None, ending, self.claim)
+            fusion = Fusion(norm is not None, ending)
             operands = Operands(gains=norm.gains, eps=norm.eps) if norm else Operands()
             y = fused.linear(x, self.weight, self.bias, fusion, operands)
         else:
@@ -104,7 +103,7 @@ class Projection(NamedTuple):
     def added(self, x: Array, residual: Array, factor: float, out: Array) -> Array:
         if not fused.abilities(x, self.weight).ends:
             return stages.add(self(x), residual, factor=factor, out=out)
-        fusion = Fusion(ending="ADDED", claim=self.claim)
+        fusion = Fusion(ending="ADDED")
         operands = Operands(residual=residual, factor=factor)
         return fused.linear(x, self.weight, self.bias, fusion, operands, out)
 

@@ -1,7 +1,6 @@
 """What the two GEMM kernels have in common on the host."""
 
 from collections.abc import Callable
-from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -20,26 +19,12 @@ For the few-rows kernel, the fields of its Fused may follow.
 """
 
 
-class Claim(Enum):
-    """What a block of the few-rows kernel takes of a Hopper SM.
-
-    After a kernel of another shape, SMs that are free first get two blocks and others get none.
-    That cannot happen to blocks that take more than half of something. If products take turns at
-    what that is, the next one can still move in beside the one that runs.
-    """
-
-    HALF = auto()
-    SHARED_MEMORY = auto()
-    REGISTERS = auto()
-
-
 class Fusion(NamedTuple):
     """The stages of a decoder that the few-rows kernel does around its product."""
 
     is_normed: bool = False
     ending: str = "AS_IT_IS"
     """As in kernels/gemm/endings.cuh."""
-    claim: Claim = Claim.HALF
 
 
 class Product(NamedTuple):

@@ -8,7 +8,6 @@ from .devices import (
     is_available,
     name_of,
     on_device,
-    peak_bandwidth,
     real_gpu,
     why_unavailable,
 )
@@ -32,7 +31,6 @@ __all__ = [
     "kernel",
     "name_of",
     "on_device",
-    "peak_bandwidth",
     "real_gpu",
     "tensor_maps_of",
     "why_unavailable",

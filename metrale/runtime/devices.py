@@ -48,20 +48,6 @@ def real_gpu(device: int) -> Gpu:
     return gpu
 
 
-@cache
-def peak_bandwidth(device: int) -> float:
-    """Of the device's memory, in bytes a nanosecond."""
-    driver = setup.driver()
-    kilohertz, bits = (
-        setup.checked(driver.cuDeviceGetAttribute(attribute, device))
-        for attribute in (
-            driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
-            driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
-        )
-    )
-    return 2 * kilohertz * bits / 8e6
-
-
 def on_device(device: int | None) -> AbstractContextManager[object]:
     """Makes a GPU the current one; None stands for the host."""
     return nullcontext() if device is None else cupy().cuda.Device(device)

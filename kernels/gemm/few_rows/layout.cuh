@@ -3,7 +3,7 @@
 #include "gemm/weights.cuh"
 
 // When to copy, on Hopper. It changes no result. metrale/gemm/few_rows.py explains each field.
-struct Timing { int head, look_ahead, lead, stage_ns, deadline_ns, is_brief; };
+struct Timing { int head, look_ahead, lead, is_brief; };
 
 struct Sources {
   TensorMap x_map, weight_map;  // on Hopper
@@ -55,5 +55,5 @@ struct Layout {
     Barrier sums_landed;
     Vector<float, 16> squares;  // for the norm of x
   };
-  static_assert(sizeof(Memory) <= ROOM, "the barriers have outgrown their 1024 bytes");
+  static_assert(sizeof(Memory) <= ROOM && sizeof(Ring) <= 512, "a launch may give 256 bytes less than the room");
 };

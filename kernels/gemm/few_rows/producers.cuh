@@ -77,19 +77,10 @@ template <class L> struct Producer {
     });
   }
 
-  // A stage is not filled until its x arrives, so this warp also sets the block's pace.
   DEVICE void copy_x() {
-    const Timing& timing = from.timing;
     if (!L::HOLDS_X && is_elected()) prefetch(from.x_map);
     wait_for_earlier_kernels();
-    const u32 start = timing.stage_ns ? nanoseconds() : 0;
     for_each_stage([&](Stage& stage, Barrier& filled, int number) {
-      if (timing.stage_ns) {
-        const int elapsed = max(0, int(nanoseconds() - start));
-        const int due = (number + 1 - work.first_stage - timing.head) * timing.stage_ns;
-        if (elapsed > timing.deadline_ns) let_next_kernel_start();
-        if (elapsed < due) __nanosleep(due - elapsed);
-      }
       if (L::HOLDS_X && is_elected()) filled.arrive();
       if (!L::HOLDS_X && is_elected()) {
         filled.arrive_expecting(sizeof(stage.x));
@@ -97,7 +88,7 @@ template <class L> struct Producer {
           copy_box(shared_address(stage.x[way]), from.x_map, corner, filled);
         });
       }
-      if (number + 1 + timing.lead >= work.end_stage) let_next_kernel_start();
+      if (number + 1 + from.timing.lead >= work.end_stage) let_next_kernel_start();
     });
   }
 #else
