@@ -27,6 +27,8 @@ INDEX_TYPES = (INT32, np.dtype(np.int64))
 KERNEL_TYPE = {BF16: "BF16", F16: "F16", F32: "float"}
 
 _ALIGNMENT = 16
+_NUMBERS = numbers.Real, np.generic
+_NUMBER_TYPES = (*FLOATS, np.dtype(np.float64), *INDEX_TYPES)
 
 
 def array(name: str, value: object, dtypes: tuple[np.dtype, ...], min_ndim: int = 0) -> Array:
@@ -75,7 +77,8 @@ def real(name: str, value: Any) -> float:
 
 
 def byte_array(name: str, value: object, min_ndim: int) -> Array:
-    return array(name, value, (U8, E4M3), min_ndim).view(U8)
+    found = array(name, value, (U8, E4M3), min_ndim)
+    return found if found.dtype == U8 else found.view(U8)
 
 
 def device_of(value: Array) -> Device:
@@ -124,9 +127,9 @@ def checked(
 
 def float32s(name: str, value: object, device: Device) -> Array:
     """Numbers as float32: on the host if given there as one number, otherwise on `device`."""
-    if isinstance(value, numbers.Real | np.generic) and not isinstance(value, bool | str):
+    if isinstance(value, _NUMBERS) and not isinstance(value, bool | str):
         value = np.asarray(float(value))
-    found = array(name, value, (*FLOATS, *map(np.dtype, ("float64", "int32", "int64"))))
+    found = array(name, value, _NUMBER_TYPES)
     if device_of(found) is None and found.size == 1:
         with np.errstate(over="ignore"):
             return found.astype(F32)

@@ -144,7 +144,7 @@ def _on_gpu(
         return output, lse
 
     formats, finders, packed = zip(*(each.for_kernel() for each in chosen), strict=True)
-    row_format = formats[0]._replace(is_aligned=all(each.is_aligned for each in formats))
+    row_format = min(formats)  # they differ only in `is_aligned`
     variant = Variant(
         row_format,
         finders,

@@ -157,9 +157,13 @@ def indices_argument(indices: Array) -> tuple[int, int]:
     return indices.data.ptr, indices.shape[-1] if indices.ndim else 1
 
 
+def index_type(indices: Array) -> str:
+    """What the kernels call the type of an array, or of None."""
+    return "int" if indices is None or indices.itemsize == 4 else "i64"
+
+
 def index_types(*indices: Array) -> tuple[str, ...]:
-    """What the kernels call the type of each array, or of None."""
-    return tuple("int" if each is None or each.itemsize == 4 else "i64" for each in indices)
+    return tuple(map(index_type, indices))
 
 
 def _check_shapes(operation: str, codes: Shape, rope: Shape, scales: Shape, is_ue8m0: bool) -> None:

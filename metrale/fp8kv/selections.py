@@ -2,13 +2,14 @@
 
 import math
 import struct
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .. import arrays
 from ..arrays import Array
 from ..reference.fp8kv.attention import All, Selection, TopK, Window, planned_rows
 from ..reference.gpu import ceil_div
-from .pool import POOL_PARAMETER, Format, Pool, Shape, index_types
+from .pool import POOL_PARAMETER, Format, Pool, Shape, index_type
 
 INTS_FIELDS = "Pi3I"
 _ARRAYS = (
@@ -44,30 +45,34 @@ class Checked(NamedTuple):
         scales = self.pool.scales
         if self.pool.is_ue8m0:  # attention copies them as words
             words = math.gcd(scales.data.ptr, *scales.strides[:2], scales.shape[2]) % 4 == 0
-            row_format = row_format._replace(is_aligned=row_format.is_aligned and words)
+            row_format = row_format if words else row_format._replace(is_aligned=False)
+        given = [getattr(self.selection, name, None) for name in _ARRAYS]
         fields = list(values)
-        for name in _ARRAYS:
-            array = getattr(self.selection, name, None)
+        for name, array in zip(_ARRAYS, given, strict=True):
             fields += ints(array, self.sharers.get(name, 1), name in _HAS_COLUMNS)
-        types = ",".join(type_of(getattr(self.selection, name, None)) for name in _ARRAYS)
-        return row_format, f"Finder<{self.pool.entries},{types}>", _FIELDS.pack(*fields, self.rows)
+        finder = f"Finder<{self.pool.entries},{','.join(map(type_of, given))}>"
+        return row_format, finder, _FIELDS.pack(*fields, self.rows)
 
 
+@lru_cache(maxsize=1024)
 def divisor(value: int) -> tuple[int, int, int]:
     """The fields of the kernels' Divisor."""
     shift = 31 + (value - 1).bit_length()
     return value, ceil_div(1 << shift, value), shift
 
 
+_ABSENT = 0, 0, *divisor(1)
+
+
 def ints(array: Array, sharers: int, has_columns: bool = False) -> tuple[int, ...]:
     """The values of INTS_FIELDS."""
     if array is None:
-        return 0, 0, *divisor(1)
+        return _ABSENT
     return array.data.ptr, array.shape[-1] if has_columns else 1, *divisor(sharers)
 
 
 def type_of(array: Array) -> str:
-    return "Absent" if array is None else index_types(array)[0]
+    return "Absent" if array is None else index_type(array)
 
 
 def checked(operation: str, selection: Any, queries: Shape) -> Checked:
