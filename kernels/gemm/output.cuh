@@ -1,7 +1,6 @@
 // The last step of every GEMM: y = round(fma(sum, the row's multiplier, the row's bias)).
 // "Row" means a row of the weight, which is a column of y; a row of x or y is a "token".
 #pragma once
-#include "common/copies.cuh"
 #include "common/mma.cuh"
 #include "nvfp4/tiles.cuh"
 
@@ -28,12 +27,6 @@ template <class Half> struct Output {
     if (bias && bias_is_float32) loaded.bias_bits = static_cast<const u32*>(bias)[row];
     if (bias && !bias_is_float32) loaded.bias_bits = static_cast<const u16*>(bias)[row];
     return loaded;
-  }
-
-  // Where registers are short, a main loop has to wait for the loads after all.
-  DEVICE void prefetch(int row) const {
-    if (weight_scale.values) prefetch_line(weight_scale.values + (weight_scale.per_row ? row : 0));
-    if (bias) prefetch_line(static_cast<const u16*>(bias) + (bias_is_float32 ? 2 * row : row));
   }
 
   // `shrink` is how much too small the weights were as they were multiplied.

@@ -92,7 +92,6 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
   const Consumer<L> consumer = {work, memory, int(warp / L::WAYS), int(warp % L::WAYS)};
   const auto addresses = consumer.addresses();
   const int row = (work.first_strip + consumer.strip) * STRIP_ROWS + lane_id();
-  output.prefetch(min(row, from.rows - 1));
   wait_for_earlier_kernels();
   const auto loaded = output.load(min(row, from.rows - 1));
   auto place_of = [&](i64 token) { return (work.first_token + token) * from.rows + row; };
