@@ -26,6 +26,9 @@ def in_slabs(
     count = math.prod(rows)
     if count * width <= VALUES:
         return function(*arrays)
+    # glibc keeps twice the largest block that was ever freed, and hands the rest back. Without
+    # this one, each slab's temporaries would be faulted in anew, at five times the cost.
+    np.empty(128 * VALUES, np.uint8)
     flat = [array.reshape(count, *array.shape[len(rows) :]) for array in arrays]
     wholes: list[np.ndarray] = []
     for slab in slabs(count, width):
