@@ -1,0 +1,166 @@
+"""Every family of kernels through many replays, beside other threads, and out of memory."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+from decode_helpers import attention_weights, mlp_weights, quantized
+from helpers import any_tensor, assert_all_same, gaussian, host, on
+from moe_helpers import layer
+
+from metrale import decode, fp8kv, gemm, moe, nvfp4, turboquant
+
+pytestmark = pytest.mark.gpu
+REPLAYS = 1000
+WILD = [-1, -(1 << 31), (1 << 31) - 1, 1 << 31, 1 << 32, 1 << 40, -(1 << 63), (1 << 63) - 1]
+
+
+def product(m, n, k, device, **options):
+    x, w = on(device, gaussian(0, m, k)), any_tensor(1, n, k).to(device)
+    return lambda: [gemm.linear(x, w, **options)]
+
+
+def round_trip(device):
+    x = on(device, gaussian(0, 130, 208))
+    return lambda: [nvfp4.quantize(x).dequantize()]
+
+
+def mixture(tokens, device):
+    x, logits = (on(device, gaussian(0, tokens, width)) for width in (208, 9))
+    experts = layer(9, 208, 112).to(device)
+    return lambda: [moe.forward(x, experts, *moe.route(logits, 4))]
+
+
+def decoder(bits, batch, device):
+    """A prompt, and a step that chooses a token. The cache starts anew each time."""
+    attention = decode.Attention(**quantized(attention_weights(512, 6, 2, 64))).to(device)
+    mlp = decode.Mlp(**quantized(mlp_weights(512, 352))).to(device)
+    cache = turboquant.Cache(batch, 2, 64, 101, bits=bits, device=device)
+    rope, x = decode.rope_tables(101, 64, device=device), on(device, gaussian(0, batch, 100, 512))
+
+    def call():
+        cache.reset()
+        prompt = decode.attention(x, attention, cache, rope=rope)
+        y = decode.mlp(decode.attention(prompt[:, -1], attention, cache, rope=rope), mlp)
+        return [prompt, y, decode.sample(y, temperature=1, top_k=40, top_p=0.9)]
+
+    return call
+
+
+def sparse(queries, heads, device):
+    pool, rows = fp8kv.new_pool(5, 64, device=device), on(device, gaussian(0, 320, 512))
+    places, q = on(device, np.arange(320)), on(device, gaussian(1, queries, heads, 512))
+    indices = on(device, np.random.RandomState(0).randint(-9, 320, (queries, 200)))
+
+    def call():
+        fp8kv.write_entries(*pool, rows, None, places)
+        gathered = fp8kv.gather_top_k(*pool, None, indices)
+        return [*gathered, fp8kv.attend(q, fp8kv.TopK(*pool, None, indices))]
+
+    return call
+
+
+CALLS = {
+    "quantize": round_trip,
+    "gemm/few": partial(product, 3, 1000, 1024),
+    "gemm/many": partial(product, 200, 520, 1024),
+    "gemm/split": partial(product, 64, 250, 8192, x_recipe="modelopt"),
+    **{f"moe/{tokens}": partial(mixture, tokens) for tokens in (1, 18, 150)},
+    **{f"decoder/{bits}": partial(decoder, bits, n) for bits, n in [(16, 1), (4, 2), ("qjl", 1)]},
+    "fp8kv/few": partial(sparse, 2, 9),
+    "fp8kv/many": partial(sparse, 18, 128),
+}
+every_call = pytest.mark.parametrize("name", CALLS)
+
+
+def differs(results, expected):
+    pairs = zip(results, expected, strict=True)
+    return sum((found.view(np.uint8) != wanted.view(np.uint8)).any() for found, wanted in pairs)
+
+
+@every_call
+def test_replays_give_the_twins_bytes(cp, name):
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        call, expected = CALLS[name]("cuda"), [on("cuda", each) for each in CALLS[name]("cpu")()]
+        call()
+        stream.begin_capture()
+        results = call()
+        graph, faults = stream.end_capture(), 0
+        for _ in range(REPLAYS):
+            for result in results:
+                result.data.memset_async(0xFF, result.nbytes)
+            graph.launch()
+            faults += differs(results, expected)
+        assert int(faults) == 0
+
+
+@every_call
+def test_two_threads_with_two_streams_each(cp, name):
+    expected, start = CALLS[name]("cpu")(), threading.Barrier(2, timeout=300)
+
+    def work(_):
+        lanes, results = (
+            [(cp.cuda.Stream(non_blocking=True), CALLS[name]("cuda")) for _ in "ab"],
+            [],
+        )
+        cp.cuda.Device().synchronize()
+        start.wait()
+        for stream, call in 20 * lanes:
+            with stream:
+                results.append(call())
+        cp.cuda.Device().synchronize()
+        for each in results:
+            assert_all_same(each, expected)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2)))
+
+
+@every_call
+def test_a_call_works_again_after_running_out_of_memory(cp, name):
+    """Each of the call's allocations fails in turn, for real: CUDA is asked for far too much."""
+    call, expected = CALLS[name]("cuda"), CALLS[name]("cpu")()
+    pool, too_much, sizes = cp.get_default_memory_pool(), 1 << 44, []
+
+    def allocate(failing, size):
+        sizes.append(size)
+        return pool.malloc(too_much if len(sizes) == failing else size)
+
+    with cp.cuda.using_allocator(partial(allocate, None)):
+        call()
+    assert sizes
+    for failing in range(1, len(sizes) + 1):
+        sizes.clear()
+        with cp.cuda.using_allocator(partial(allocate, failing)), pytest.raises(MemoryError):
+            call()
+        assert_all_same(call(), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_wild_indices_leave_the_context_alive(cp, dtype):
+    limits = np.iinfo(dtype)
+    values = np.array([value for value in WILD if limits.min <= value <= limits.max], dtype)
+
+    def wild(*shape):
+        return on("cuda", np.resize(values, shape))
+
+    experts, x = layer(9, 208, 112).to("cuda"), on("cuda", gaussian(0, 150, 208))
+    for tokens in 1, 9, 150:
+        weights = cp.ones((tokens, 4), np.float32)
+        assert not host(moe.forward(x[:tokens], experts, wild(tokens, 4), weights)).any()
+    _, up = moe.grouped_up(x, experts, wild(10), token_ids=wild(300))
+    assert not host(moe.grouped_down(up, experts, wild(10))).any()
+    assert not host(decode.embed(wild(20), x)).any()
+    rope, qkv = decode.rope_tables(4, 8, device="cuda"), on("cuda", gaussian(0, 9, 1, 24))
+    assert np.isnan(host(decode.split_heads(qkv, 1, 1, rope=rope, starts=wild(9))[0])).all()
+
+    pool, rows = fp8kv.new_pool(2, 64, device="cuda"), on("cuda", gaussian(0, 128, 512))
+    fp8kv.write_entries(*pool, rows, None, cp.arange(128))
+    for table, indices in (None, wild(3, 50)), (wild(3, 2), cp.tile(cp.arange(50), (3, 1))):
+        assert not host(fp8kv.gather_top_k(*pool, table, indices)[0]).any()
+        chosen = fp8kv.TopK(*pool, table, indices), fp8kv.Window(*pool, wild(2, 64), wild(3))
+        assert not host(fp8kv.attend(rows[:27].reshape(3, 9, 512), *chosen)).any()
+    assert not host(fp8kv.gather_all(*pool, wild(3, 2), wild(3))[0]).any()
+    assert_all_same(CALLS["gemm/few"]("cuda")(), CALLS["gemm/few"]("cpu")())
