@@ -192,10 +192,17 @@ def dense(value: Array) -> Array:
 
 
 def widened(matrix: Array, columns: int) -> Array:
-    """A dense GPU copy whose rows go on with zeros."""
+    """A dense GPU array whose rows go on with zeros; a copy only if it has to be."""
+    if matrix.shape[-1] == columns:
+        return dense(matrix)
     copy = zeros((*matrix.shape[:-1], columns), matrix.dtype, matrix.data.device_id)
     copy_into(copy[..., : matrix.shape[-1]], matrix)
     return copy
+
+
+def narrowed(matrix: Array, columns: int) -> Array:
+    """The inverse of `widened`."""
+    return matrix if matrix.shape[-1] == columns else copied(matrix[..., :columns])
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> Array:

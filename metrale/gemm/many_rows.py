@@ -5,7 +5,7 @@ import math
 from .. import runtime
 from ..reference.floats import U8
 from ..reference.gemm.plans import PLAIN_CHUNK_BYTES, STRIP_ROWS, ManyRows, Teamwork
-from ..reference.gpu import ceil_div
+from ..reference.gpu import ceil_div, round_up
 from . import boxes
 from .product import OUTPUT, Multiply, Product
 
@@ -92,18 +92,21 @@ def _is_small(plan: ManyRows) -> bool:
     return plan.warp_tiles == 1 and plan.groups <= 2 and plan.tokens * plan.groups <= 128
 
 
+def stages_within(room: int, product: Product, plan: ManyRows) -> int:
+    stage = round_up(plan.tokens * PLAIN_CHUNK_BYTES + plan.rows * product.chunk_bytes, 1024)
+    return min((room - _CONTROL_BYTES) // stage, _MOST_STAGES)
+
+
 def _ring(product: Product, plan: ManyRows) -> tuple[int, int]:
     """The number of stages, and the shared memory of a block."""
-    stage = plan.tokens * PLAIN_CHUNK_BYTES + plan.rows * product.chunk_bytes
-    stage = ceil_div(stage, 1024) * 1024
     patch = 0 if plan.teamwork == Teamwork.WORKSPACE else plan.tokens * (plan.rows + 8) * 2
-    fixed = _CONTROL_BYTES + patch
-    alone, beside_next = ((product.gpu.shared_bytes(blocks) - fixed) // stage for blocks in (1, 2))
+    whole, half = (product.gpu.shared_bytes(blocks) for blocks in (1, 2))
+    alone, beside_next = (stages_within(room - patch, product, plan) for room in (whole, half))
     # A short kernel gains from leaving room for the next one to start, if its ring stays deep.
     is_short = (
         plan.patches(product.m, product.n) <= product.gpu.sms
         and product.k <= _SHORT_K * plan.splits
     )
     if _is_small(plan) and is_short and beside_next >= 5 and patch:
-        return min(beside_next, _MOST_STAGES), product.gpu.shared_bytes(2)
-    return min(alone, _MOST_STAGES), product.gpu.shared_bytes(1)
+        return beside_next, half
+    return alone, whole

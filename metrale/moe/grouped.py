@@ -129,39 +129,23 @@ class _Call:
 
     def on_gpu(self, rule: Rule | None, device: int) -> list[Array]:
         """A result for each side of the stack."""
-        experts, sizes, site = (
-            self.experts,
-            self.experts.sizes,
-            Site(self.dtype, device, runtime.gpu_of(device)),
-        )
-        stack, width = (
-            (experts._up, sizes.padded_intermediate)
-            if self.is_up
-            else (experts._down, sizes.padded_hidden)
-        )
-        results = [
-            arrays.zeros((self.rows, width), self.dtype, device) for _ in range(stack.side_count)
-        ]
+        sizes, site = self.experts.sizes, Site(self.dtype, device, runtime.gpu_of(device))
+        if self.is_up:
+            stack, width, cut_for = self.experts._up, sizes.padded_intermediate, plans.up_cut
+        else:
+            stack, width, cut_for = self.experts._down, sizes.padded_hidden, plans.down_cut
+        ys = [arrays.zeros((self.rows, width), self.dtype, device) for _ in range(stack.side_count)]
         if self.rows and len(self.x):
-            x = self.x
-            if not isinstance(x, Tensor):
-                x = (
-                    arrays.dense(x)
-                    if x.shape[1] == stack.columns
-                    else arrays.widened(x, stack.columns)
-                )
-            for _, matrix, scale in activations.slabs(x, rule, len(x), len(x), self.dtype, device):
-                cut = (plans.up_cut if self.is_up else plans.down_cut)(self.rows, sizes, site.gpu)
-                token_ids = None if self.token_ids is None else arrays.dense(self.token_ids)
-                groups = kernels.new_groups(site, self.rows, sizes, cut)
-                kernels.make_groups(site, arrays.dense(self.offsets), self.rows, groups, cut)
-                fields = kernels.output(
-                    stack, results[-1].data.ptr, width, scale, gates=results[0].data.ptr
-                )
-                kernels.project(
-                    site, cut, "ROUNDED", stack, matrix, Rows(groups, token_ids), fields
-                )
-        return [y if width == self.n else arrays.copied(y[:, : self.n]) for y in results]
+            x = self.x if isinstance(self.x, Tensor) else arrays.widened(self.x, stack.columns)
+            whole = activations.slabs(x, rule, len(x), len(x), self.dtype, device)
+            _, matrix, scale = next(whole)  # the generator owns the scale's memory
+            cut = cut_for(self.rows, sizes, site.gpu)
+            token_ids = None if self.token_ids is None else arrays.dense(self.token_ids)
+            groups = kernels.new_groups(site, self.rows, sizes, cut)
+            kernels.make_groups(site, arrays.dense(self.offsets), self.rows, groups, cut)
+            fields = kernels.output(stack, ys[-1].data.ptr, width, scale, gates=ys[0].data.ptr)
+            kernels.project(site, cut, "ROUNDED", stack, matrix, Rows(groups, token_ids), fields)
+        return [arrays.narrowed(y, self.n) for y in ys]
 
 
 def _indices(name: str, value: object, device: Device) -> Array:

@@ -9,11 +9,11 @@ import numpy as np
 from .. import runtime
 from ..activations import Scale
 from ..arrays import INT32, KERNEL_TYPE, Array
-from ..gemm import boxes, few_rows
+from ..gemm import boxes, few_rows, many_rows
 from ..gemm.product import Product
 from ..reference import Gpu
 from ..reference.gemm import FewRows, ManyRows, Plan
-from ..reference.gemm.plans import PLAIN_CHUNK_BYTES, STRIP_ROWS
+from ..reference.gemm.plans import STRIP_ROWS
 from ..reference.gpu import ceil_div, round_up
 from ..reference.moe import Sorted
 from ..reference.moe.plans import Sizes, most_groups
@@ -29,8 +29,6 @@ _PARAMETERS = {
     "weighted_sum": f"P P {_EXPERT_IDS} P P i",
 }
 _WIDTH_STEP = 32
-_RING_BYTES = 1024
-_MOST_STAGES = 12
 NO_IDS = (0, 0, 0, 0, 0, 0)
 
 
@@ -222,8 +220,7 @@ def _many_rows(
         (boxes.of_tiles if product.is_tiled else boxes.of_rows)(n, k, cut.rows)
     )
     x_maps = [runtime.tensor_maps_of(boxes.of_rows(m, k, width)) for width in widths]
-    stage_bytes = cut.tokens * PLAIN_CHUNK_BYTES + cut.rows * product.chunk_bytes
-    stages = min(_MOST_STAGES, (gpu.shared_bytes(1) - _RING_BYTES) // stage_bytes)
+    stages = many_rows.stages_within(gpu.shared_bytes(1), product, cut)
     experts = n // (strips * STRIP_ROWS)
     is_read_once = groups <= 2 * experts  # the average expert has one group; see most_groups
     sizes = m, groups, k, stages, is_read_once

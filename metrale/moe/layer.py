@@ -108,7 +108,7 @@ def _on_gpu(
     weights = arrays.dense(arrays.float32s("moe.forward: weights", weights, site.device))
     plain_x = None
     if not isinstance(x, Tensor):
-        x = plain_x = arrays.widened(x, sizes.padded_hidden) if is_padded else arrays.dense(x)
+        x = plain_x = arrays.widened(x, sizes.padded_hidden)
     y = arrays.destination(
         None if is_padded else out, x.shape, site.dtype, site.device, plain_x, ids, weights
     )
@@ -125,7 +125,7 @@ def _on_gpu(
             y.data.ptr + 2 * first * sizes.padded_hidden,
         )
         _run_slab(site, cuts, experts, slab, scale, own_ids, middle_rule, *addresses)
-    return arrays.copied(y[..., : sizes.hidden]) if is_padded else y
+    return arrays.narrowed(y, sizes.hidden)
 
 
 def _run_slab(

@@ -69,4 +69,4 @@ def as_rows(value: Array, dtype: np.dtype, width: int) -> Array:
     """A GPU array as the kernels read it: dense, of this dtype, and padded to this width."""
     if value.dtype != dtype:
         value = arrays.converted(value, dtype)
-    return arrays.dense(value) if value.shape[-1] == width else arrays.widened(value, width)
+    return arrays.widened(value, width)
