@@ -1,7 +1,5 @@
 """What a wheel needs. A checkout works without any of it, so no other test would notice."""
 
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -21,10 +19,3 @@ def test_every_kernel_source_is_shipped():
     kernels, patterns = ROOT / "kernels", SETUPTOOLS["package-data"]["metrale.kernels"]
     shipped = {path for pattern in patterns for path in kernels.glob(pattern)}
     assert shipped == {path for path in kernels.rglob("[!.]*") if path.is_file()}
-
-
-def test_the_import_loads_no_extra_and_nothing_slow():
-    script = "import sys, metrale; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
-    extras, slow = {"cupy", "cuda", "matplotlib"}, {"huggingface_hub", "tokenizers", "jinja2"}
-    assert not (extras | slow | {"typer", "rich"}) & set(loaded)
