@@ -141,7 +141,7 @@ def test_w4a4_is_the_product_of_the_quantised_activations(device, m, dtype, opti
 @pytest.mark.parametrize("m", [20, 333])
 def test_slabs_change_no_byte(monkeypatch, m):
     monkeypatch.setattr(on_gpu, "ROUNDED_X_BYTES", (m // 3 + 1) * 1024 * 2)
-    monkeypatch.setattr(on_gpu, "_MOST_TOKENS", m // 2 - 1)
+    monkeypatch.setattr(on_gpu, "MOST_TOKENS", m // 2 - 1)
     x, w = gaussian(0, m, 1024), weights("nvfp4", 75, 1024)
     for operand, recipe in [(x, None), (x, "modelopt"), (nvfp4.quantize(x), None)]:
         y = gemm.linear(on("cuda", operand), on("cuda", w), x_recipe=recipe)

@@ -81,12 +81,12 @@ def test_kernel_equals_twin(gpu, is_tiled, dtype, m, n, blocks, sms):
 @pytest.fixture
 def force_plan(monkeypatch):
     def force(cut):
-        on_gpu._prepare.cache_clear()
+        on_gpu.prepare.cache_clear()
         for module in (on_gpu, reference.gemm.twin):
             monkeypatch.setattr(module, "plan", lambda *_, **__: cut)
 
     yield force
-    on_gpu._prepare.cache_clear()
+    on_gpu.prepare.cache_clear()
 
 
 PATCHES = [(tokens, 2, 1) for tokens in range(32, 257, 32)]
