@@ -4,20 +4,26 @@ DLPack makes our stream wait for the lender's, but not the reverse. Left alone, 
 a result too early, or reuse memory that a queued kernel has yet to read.
 """
 
+import atexit
+import contextlib
 import sys
+import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from queue import SimpleQueue
 from typing import Any
 
 from .devices import cupy
 from .memory import is_capturing
 
 _lent: dict[int, Any] = {}  # by the id of our view
-_keeper = ThreadPoolExecutor(1)
+# The collector may end a loan in the middle of any call, and only this kind of queue allows that.
+_in_use: SimpleQueue[tuple[Any, Any] | None] = SimpleQueue()
 
 
 def borrow(view: Any, lent: Any) -> None:
     """`view` is a new CuPy array on the memory of `lent`."""
+    _start_keeper()
     _lent[id(view)] = lent
     weakref.finalize(view, _end, id(view), view.data.device_id).atexit = False
 
@@ -39,11 +45,24 @@ def _follow(lent: Any, device: int) -> None:
     with cuda.Device(device):
         ours = cuda.get_current_stream()
         if torch is None or not isinstance(lent, torch.Tensor):
-            _keeper.submit(_keep_until, ours.record(cuda.Event(block=True)), lent)
+            _in_use.put((ours.record(cuda.Event(block=True)), lent))
         elif (theirs := torch.cuda.current_stream(device).cuda_stream) != ours.ptr:
             passed = ours.record()
             cuda.runtime.streamWaitEvent(theirs, passed.ptr)
 
 
-def _keep_until(event: Any, _lent: Any) -> None:
-    event.synchronize()
+@cache
+def _start_keeper() -> None:
+    keeper = threading.Thread(target=_keep, daemon=True)
+    keeper.start()
+    atexit.register(keeper.join)
+    atexit.register(_in_use.put, None)  # runs first
+
+
+def _keep() -> None:
+    """Holds each array until the event that came with it has passed."""
+    while loan := _in_use.get():
+        with contextlib.suppress(RuntimeError):  # the caller's next CUDA call reports it
+            loan[0].synchronize()
+        del loan
+    _in_use.put(None)  # two threads may each have started a keeper
