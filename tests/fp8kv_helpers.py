@@ -1,6 +1,7 @@
 from functools import partial
 
 import numpy as np
+import pytest
 from helpers import A100, gaussian, host, on, planned_for, wild
 
 from metrale import fp8kv
@@ -10,6 +11,10 @@ from metrale.fp8kv.storage import SCALE_FORMATS
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16, F32, U8
 from metrale.reference.fp8kv import Plan, plan
+
+both_formats = pytest.mark.parametrize("scales", SCALE_FORMATS)
+DIMS = [(512, 64), (64, 0), (1, 0), (77, 5), (96, 16), (1408, 320)]
+INDEX_TYPES = [(np.int32,) * 3, (np.int64, np.int32, np.int64), (np.int32, np.int64, np.int32)]
 
 
 def any_pool(seed, blocks, entries, scales, head_dim=512, rope_dim=64):
@@ -43,6 +48,12 @@ def copies_on(device, *values):
     """Lists become int32 arrays."""
     arrays = (np.array(v, np.int32 if isinstance(v, list) else None) for v in values)
     return [None if v is None else on(device, a) for v, a in zip(values, arrays, strict=True)]
+
+
+def counting_pool(device, blocks, entries, scales="float32"):
+    """Its rows are marked 1, 2, 3 and so on."""
+    marks = 1 + np.arange(blocks * entries).reshape(blocks, entries)
+    return copies_on(device, *filled_pool(marked(marks), scales))
 
 
 def all_rows(pool):
