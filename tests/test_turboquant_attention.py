@@ -45,6 +45,14 @@ def test_ragged_requests(device, bits, lengths, head_dim, group, dtype):
     assert_attends_to_what_is_stored(device, q, filled(device, k, v, counts=lengths, bits=bits))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [4096, 5000])
+def test_so_many_queries_that_the_merge_has_2_to_the_15_blocks(cp, count):
+    k, v = tokens(0, 1, 1, 8, 128, BF16)
+    output = turboquant.attend(cp.zeros((1, count, 32, 128), BF16), filled("cuda", k, v, bits=16))
+    assert_same_bytes(output, v.repeat(count, axis=1).repeat(4, axis=2))
+
+
 @every_format
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_nine_heads_on_three(device, bits, dtype):
