@@ -58,8 +58,8 @@ struct Upcoming {
   DEVICE void prefetch(u32 warp, u32 warps) const {
     constexpr u32 PIECE = 4096;
 #pragma unroll 1
-    for (u32 first = (lane_id() * warps + warp) * PIECE; first + PIECE <= bytes; first += WARP * warps * PIECE)
-      prefetch_range(start + first, PIECE);
+    for (u64 piece = u64(lane_id()) * warps + warp; piece < bytes / PIECE; piece += u64(WARP) * warps)
+      prefetch_range(start + piece * PIECE, PIECE);
   }
 };
 
