@@ -10,10 +10,10 @@ import numpy as np
 
 from .. import arrays, nvfp4
 from ..arrays import Device
+from ..drafts import drafted
 from ..nvfp4.quantization import checked_rule
 from . import experts
 from .checkpoint import Checkpoint, Progress
-from .drafts import drafted
 from .files import CheckpointError
 from .folders import folder_with, load, settings
 from .layers import fused_groups, in_order, largest_magnitude

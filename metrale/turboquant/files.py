@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import arrays
 from ..arrays import HALVES, Array
-from ..checkpoints.drafts import drafted, write_tensors
+from ..drafts import drafted, write_tensors
 from ..reference.turboquant.layout import QJL, Layout
 from . import checks
 
