@@ -37,6 +37,9 @@ DEVICE void let_next_kernel_start() {
 // Like __syncthreads, among `threads` threads that name the same id (1 to 15).
 DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
+// The same, for warps that come from different places in the code.
+DEVICE void meet(int id, int threads) { asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
 // An mbarrier in shared memory. A phase ends when all arrivals and all expected bytes are in.
 struct Barrier {
   u64 state;

@@ -38,7 +38,7 @@ template <class L> DEVICE void hold_norm_of_x(typename L::Memory& shared, const 
   using Norm = RowNorm<ELEMENT, float, NORM_COLUMNS, NORM_SHARES, L::CONSUMERS>;
   static_assert(sizeof(typename Norm::Squares) <= sizeof(shared.squares), "the norm has too many shares");
   constexpr int THREADS = L::CONSUMERS * WARP;
-  auto x_has_landed = [] { sync_threads(2, THREADS + WARP); };
+  auto x_has_landed = [] { meet(2, THREADS + WARP); };
   if (warp_id() > L::CONSUMERS) return x_has_landed();
 
   auto& memory = in_shared<typename L::Memory>(uniform(shared_address(&shared)));
@@ -73,6 +73,13 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
   if (L::SPLITS > 1) arrive_in_cluster();
 #endif
   __syncthreads();
+#if HOPPER
+  if (L::SPLITS > 1) wait_for_cluster();  // racecheck hangs unless the producers wait here too
+  if (L::SPLITS > 1 && threadIdx.x == 0) {
+    const int strips_of_sums = Consumer<L>::own_tokens(work) * consumers * L::SPLITS;
+    memory.sums_landed.arrive_expecting(strips_of_sums * STRIP_ROWS * sizeof(float));
+  }
+#endif
 
   if (from.timing.is_brief) let_next_kernel_start();
   Producer<L> producer = {from, memory, work};
@@ -80,13 +87,6 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
   if constexpr (L::HOLDS_X)
     if (warp < L::CONSUMERS || warp == L::CONSUMERS + 1) hold_norm_of_x<L>(memory, from, fused);
   if (warp == L::CONSUMERS + 1) producer.copy_x();
-#if HOPPER
-  if (L::SPLITS > 1) wait_for_cluster();
-  if (L::SPLITS > 1 && threadIdx.x == 0) {
-    const int strips_of_sums = Consumer<L>::own_tokens(work) * consumers * L::SPLITS;
-    memory.sums_landed.arrive_expecting(strips_of_sums * STRIP_ROWS * sizeof(float));
-  }
-#endif
   if (warp >= consumers) return HOPPER ? void() : wait_for_own_copies();
 
   const Consumer<L> consumer = {work, memory, int(warp / L::WAYS), int(warp % L::WAYS)};
