@@ -10,6 +10,7 @@ F32 = np.dtype(np.float32)
 E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 U8 = np.dtype(np.uint8)
 
+E4M3_LEAST_NORMAL = 0x08
 E4M3_LARGEST = 0x7E
 E4M3_NAN = 0x7F
 E4M3_VALUES = np.arange(256, dtype=U8).view(E4M3).astype(F32)

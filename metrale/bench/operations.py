@@ -9,6 +9,7 @@ import numpy as np
 from .. import decode, fp8kv, moe, nvfp4, runtime, turboquant
 from ..decode.projections import moved
 from ..reference.floats import BF16, F32, U8
+from ..reference.gpu import ceil_div
 from .host import eager, host_gaussian, twin
 from .kernels import Result, copy_result, require_same
 from .timing import graph_microseconds, input_sets
@@ -40,7 +41,7 @@ def _write_entries(rows: int, head_dim: int) -> Call:
         fp8kv.write_entries(codes, rope, scales, values, None, positions)
         return codes
 
-    pool = fp8kv.new_pool(-(-rows // _PAGE_SIZE), _PAGE_SIZE, head_dim=head_dim)
+    pool = fp8kv.new_pool(ceil_div(rows, _PAGE_SIZE), _PAGE_SIZE, head_dim=head_dim)
     return call, [*pool, _values(rows, head_dim), np.arange(rows, dtype=np.int32)]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import nvfp4
-from ..reference.floats import E4M3_LARGEST, E4M3_VALUES
+from ..reference.floats import E4M3_LARGEST, E4M3_LEAST_NORMAL, E4M3_VALUES
 from .checkpoint import Checkpoint, OtherFormatError
 from .files import CheckpointError
 from .layers import largest_magnitude
@@ -16,7 +16,6 @@ from .layouts import COMPRESSED_TENSORS, CONFIG, SCALES, Layout
 _SIGNED_FLOATS = ("BF16", "F16", "F32", "F64", "F8_E4M3", "F8_E5M2")
 _MAGNITUDES = 0x7777777777777777  # of a block's 16 codes
 _TWO_OR_MORE = 0x4444444444444444
-_LEAST_NORMAL_SCALE = 0x08
 _LEAST_PILE_BLOCKS, _LEAST_PILE_SHARE = 16, 0.01
 _LARGEST_LIKELY_WEIGHT = 1e4  # an inverted global scale gives 2688^2 / amax
 
@@ -63,9 +62,9 @@ def _in_scales(module: str, weight: nvfp4.Tensor) -> Iterator[Finding]:
     is_used = (codes & _MAGNITUDES) != 0  # a block of zeros may have any scale
     if not is_used.any():
         yield Finding("zero", f"{module}: every code is zero")
-    is_starved = (weight.scales <= _LEAST_NORMAL_SCALE) & ((codes & _TWO_OR_MORE) == 0)
+    is_starved = (weight.scales <= E4M3_LEAST_NORMAL) & ((codes & _TWO_OR_MORE) == 0)
     if (weight.global_scale != 1).any():  # without one, subnormal scales are usual
-        is_starved |= weight.scales < _LEAST_NORMAL_SCALE
+        is_starved |= weight.scales < E4M3_LEAST_NORMAL
     if (starved := int((is_starved & is_used).sum())) > is_used.sum() / 2:
         yield Finding("underflow", some(starved, "a scale near E4M3's least, and so few bits"))
     # The block that holds the amax has 448 by design. Only clipping piles blocks up there.

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..reference.slabs import slabs
+
 _VALUES_AT_ONCE = 1 << 21
 
 
 def row_slices(shape: tuple[int, ...]) -> Iterator[slice]:
-    rows = max(1, _VALUES_AT_ONCE // max(1, math.prod(shape[1:])))
-    return (slice(start, start + rows) for start in range(0, shape[0] if all(shape) else 0, rows))
+    return slabs(shape[0] if all(shape) else 0, math.prod(shape[1:]), _VALUES_AT_ONCE)
 
 
 class RelativeError:

@@ -7,7 +7,7 @@ import numpy as np
 from .. import arrays
 from ..arrays import FLOATS, Array
 from ..nvfp4.tensor import Tensor, require_tensor
-from ..reference.floats import E2M1_VALUES, E4M3_NAN, E4M3_VALUES
+from ..reference.floats import E2M1_VALUES, E4M3_LEAST_NORMAL, E4M3_NAN, E4M3_VALUES
 from ..reference.nvfp4 import BLOCK
 from .canvas import GREY, Axes, axes, literal
 
@@ -15,8 +15,7 @@ Tensors = Tensor | Mapping[str, Tensor]
 """One, or several by their labels."""
 
 _ASCENDING_CODES = [*range(15, 7, -1), *range(8)]
-_FIRST_NORMAL_SCALE = 8
-_SCALE_TICKS = [_FIRST_NORMAL_SCALE, 0x20, 0x38, 0x50, 0x68, 0x7E]
+_SCALE_TICKS = [E4M3_LEAST_NORMAL, 0x20, 0x38, 0x50, 0x68, 0x7E]
 _ERROR_BINS = 48
 
 
@@ -42,7 +41,7 @@ def scale_use(w: Tensors, *, ax: Axes = None) -> Axes:
         if shares[E4M3_NAN]:
             label = f"{label} ({shares[E4M3_NAN]:.2g}% NaN, at the far right)".strip()
         ax.stairs(shares, np.arange(len(shares) + 1) - 0.5, fill=True, alpha=0.6, label=label)
-    ax.axvspan(-0.5, _FIRST_NORMAL_SCALE - 0.5, color=GREY, alpha=0.2, lw=0, label="subnormal")
+    ax.axvspan(-0.5, E4M3_LEAST_NORMAL - 0.5, color=GREY, alpha=0.2, lw=0, label="subnormal")
     ax.set_xticks(_SCALE_TICKS, [f"{E4M3_VALUES[b]:.3g}\n{b:#04x}" for b in _SCALE_TICKS])
     ax.set(title="Use of the block scales", xlabel="E4M3 value and byte", ylabel="% of blocks")
     ax.set_xlim(-2, E4M3_NAN + 2)

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from .. import arrays
 from ..attention import checked_scale
 from ..reference.gpu import ceil_div
+from ..reference.slabs import slabs
 from ..reference.sums import STEP
 from .operands import host_array, host_floats
 from .roundings import (
@@ -81,11 +82,10 @@ def attention_bound(
     exact, error = np.empty((2, batch, queries, heads, v.shape[-1]))
     for request, head in itertools.product(range(batch), range(heads)):
         keys, values = (x[request, :, head // (heads // kv_heads)].astype(float) for x in (k, v))
-        for start in range(0, queries, ROWS_AT_ONCE):
-            rows = slice(start, start + ROWS_AT_ONCE)
+        for rows in slabs(queries, most=ROWS_AT_ONCE):
             seen, at = visible[request, head, rows], (request, rows, head)
             if causal:
-                seen = seen & np.tri(len(seen), tokens, tokens - queries + start, bool)
+                seen = seen & np.tri(len(seen), tokens, tokens - queries + rows.start, bool)
             operands = q[at].astype(float), keys, values, seen, float(sinks[head])
             exact[at], error[at] = softmax.bound(*operands)
     return Bound(exact, error)

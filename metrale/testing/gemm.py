@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 
 from .. import arrays
 from ..reference.floats import BF16, E2M1_VALUES
+from ..reference.slabs import slabs
 from .operands import host_floats, host_tensor, is_nvfp4, require_row_major
 from .roundings import ROWS_AT_ONCE, Rounding, aligned_sizes, narrow_type, summing_error
 from .within import Bound
@@ -49,8 +50,7 @@ def gemm_bound(
     left = left.astype(float)
     left_sizes = np.abs(left) if is_nvfp4(x) else aligned_sizes(left, narrow)
     exact, error = np.empty((2, *left.shape[:-1], n))
-    for start in range(0, n, ROWS_AT_ONCE):
-        rows = slice(start, start + ROWS_AT_ONCE)
+    for rows in slabs(n, most=ROWS_AT_ONCE):
         weights, offset = right[rows].astype(float), offsets[rows]
         product = left @ weights.T
         total = exact[..., rows] = product + offset

@@ -11,6 +11,7 @@ from ..arrays import FLOATS
 from ..reference.floats import BF16, F32
 from ..reference.nvfp4 import BLOCK, RECIPES
 from ..reference.nvfp4.recipes import finite_amax
+from ..reference.slabs import slabs
 from .comparison import compare
 from .operands import HostTensor, host_array, host_tensor, require_row_major
 from .report import Readable, Report
@@ -100,8 +101,7 @@ class _Guess(NamedTuple):
         return int((twin.codes != part.codes).sum() + (twin.scales != part.scales).sum())
 
     def explains(self, part: _Part) -> bool:
-        starts = range(0, len(part.values), _BLOCKS_AT_ONCE)
-        pieces = [part.blocks(slice(start, start + _BLOCKS_AT_ONCE)) for start in starts]
+        pieces = [part.blocks(some) for some in slabs(len(part.values), most=_BLOCKS_AT_ONCE)]
         return any(
             not any(self.wrong_bytes(piece, global_scale) for piece in pieces)
             for global_scale in self.global_scales(part)

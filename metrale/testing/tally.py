@@ -9,7 +9,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ..reference.floats import BF16, E2M1_VALUES, E4M3, F16, F32
+from ..reference.floats import BF16, E2M1_VALUES, E4M3, E4M3_LEAST_NORMAL, E4M3_NAN, F16, F32
+from ..reference.slabs import slabs
 from .report import Difference
 
 _AT_ONCE = 1 << 17  # keeps the temporaries in the processor's cache
@@ -30,7 +31,7 @@ def _ieee(dtype: np.dtype) -> Format:
 
 
 _FORMATS = {
-    E4M3: Format(0x80, 0x08, 0x7F, "codes"),
+    E4M3: Format(0x80, E4M3_LEAST_NORMAL, E4M3_NAN, "codes"),
     **{t: _ieee(t) for t in (BF16, F16, F32, np.dtype(float), np.dtype(ml_dtypes.float8_e5m2))},
 }
 _CODES = Format(8, 0, 8, "codes")  # no hardware treats 0.5 as a subnormal
@@ -63,11 +64,9 @@ def pieces(
     columns = actual.shape[-1] if actual.ndim else 1
     if actual.size:
         actual, expected = actual.reshape(-1, columns), expected.reshape(-1, columns)
-        height = max(1, _AT_ONCE // columns)
-        for top in range(0, len(actual), height):
-            for left in range(0, columns, _AT_ONCE):
-                piece = np.s_[top : top + height, left : left + _AT_ONCE]
-                yield top, left, actual[piece], expected[piece]
+        for rows in slabs(len(actual), columns, _AT_ONCE):
+            for some in slabs(columns, most=_AT_ONCE):
+                yield rows.start, some.start, actual[rows, some], expected[rows, some]
 
 
 def tally(part: str, actual: np.ndarray, expected: np.ndarray) -> Tally:

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from ... import nvfp4
 from ...arrays import INDEX_TYPES
 from ...reference.floats import BF16, E4M3_NAN, F32, U8, round_to
+from ...reference.gpu import ceil_div
 from ...reference.nvfp4 import BLOCK
 
 Shape = tuple[int, ...]
@@ -99,7 +100,7 @@ class Draw:
         return round_to(values, dtype)
 
     def _block_sizes(self, shape: Shape, least: int, most: int) -> np.ndarray:
-        blocks = *shape[:-1], -(-shape[-1] // BLOCK)
+        blocks = *shape[:-1], ceil_div(shape[-1], BLOCK)
         sizes = 2.0 ** self.random.randint(least, most + 1, blocks)
         return sizes.repeat(BLOCK, axis=-1)[..., : shape[-1]]
 

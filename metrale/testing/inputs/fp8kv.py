@@ -29,7 +29,7 @@ def _any_bytes(draw: Draw) -> Pool:
     pool = fp8kv.new_pool(draw.size("blocks", 9), draw.size("entries", 70), **_format(draw))
     for part in pool:
         part.view(U8)[...] = draw.bytes(part.view(U8).shape)
-    return pool[0], pool[1], pool[2]
+    return pool
 
 
 def _filled(draw: Draw, blocks: int, entries: int, row_format: dict[str, Any]) -> Pool:
