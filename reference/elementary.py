@@ -20,7 +20,7 @@ LOG2_E = np.float32(np.log2(np.e))
 _LN_2 = np.float32(np.log(2))
 
 
-def _polynomial(coefficients: list[float], x: np.ndarray) -> np.ndarray:
+def polynomial(coefficients: list[float], x: np.ndarray) -> np.ndarray:
     value = np.full_like(x, coefficients[0])
     for coefficient in coefficients[1:]:
         value = fma(value, x, coefficient)
@@ -31,9 +31,7 @@ def _polynomial(coefficients: list[float], x: np.ndarray) -> np.ndarray:
 def exp2(x: np.ndarray) -> np.ndarray:
     clamped = x.clip(-160, 160)
     whole = np.rint(clamped)
-    return np.ldexp(
-        _polynomial([*_EXP2, 1], clamped - whole), np.nan_to_num(whole).astype(np.int32)
-    )
+    return np.ldexp(polynomial([*_EXP2, 1], clamped - whole), np.nan_to_num(whole).astype(np.int32))
 
 
 @np.errstate(all="ignore")
@@ -41,7 +39,7 @@ def exp2_of_negative(x: np.ndarray) -> np.ndarray:
     rounder = np.float32(1.5 * 2**23 + 127)
     clamped = np.maximum(x, -127)
     shifted = clamped + rounder
-    power = _polynomial([*_EXP2, 1], clamped - (shifted - rounder))
+    power = polynomial([*_EXP2, 1], clamped - (shifted - rounder))
     return power * (shifted.view(np.int32) << 23).view(F32)
 
 
@@ -58,7 +56,7 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 @np.errstate(under="ignore")
 def _log1p_plus(t: np.ndarray, addend: np.ndarray) -> np.ndarray:
     ratio = t / (2 + t)
-    series = _polynomial([2 / odd for odd in range(15, 0, -2)], ratio * ratio)
+    series = polynomial([2 / odd for odd in range(15, 0, -2)], ratio * ratio)
     return fma(series, ratio, addend)
 
 

@@ -7,8 +7,8 @@ from helpers import A100, as_float64, gaussian, host, on, planned_for
 from metrale import turboquant
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16, F32
-from metrale.reference.turboquant import Layout, plan
-from metrale.turboquant import kernels
+from metrale.reference.turboquant import Layout, PromptPlan, plan
+from metrale.turboquant import kernels, prompts
 
 FORMATS = [4, 3, 2, "qjl", 16]
 every_format = pytest.mark.parametrize("bits", FORMATS)
@@ -82,6 +82,8 @@ DIGEST_CASES = {
         "decode": (H100, [600], 8, 4, 1, 128),
         "rounds": (Gpu(90, 1), [3300, 30, 0, 70, 9, 200], 1, 8, 1, 32),
         "chunk": (Gpu(90, 2), [100, 3], 1, 3, 40, 80),
+        "prompt": (Gpu(90, 2), [300, 3], 1, 4, 70, 80),
+        "split prompt": (Gpu(90, 4), [600], 1, 2, 128, 128),
         "portable": (A100, [300, 50], 2, 2, 2, 64),
     }.items()
 }
@@ -92,12 +94,15 @@ def variants(gpu):
     for bits, head_dim, dtype, count in [
         (3, 80, F16, 1),
         (2, 256, BF16, 1),
-        ("qjl", 64, BF16, 99),
+        ("qjl", 64, BF16, 50),
         (16, 32, F16, 1),
     ]:
         site = kernels.Site(Layout(2, 2, head_dim, 1 << 22, bits), dtype, 0, gpu)
         cut = plan(site.layout, count, 4, gpu=gpu)
         yield kernels.encoder_of(site)
-        yield kernels.decoder_of(site)
+        yield kernels.decoder_of(site, F32)
         yield kernels.ATTEND_SOURCE, kernels.attend_defines(site, cut, 4)
-    yield kernels.FINISH_SOURCE, kernels.finish_defines(site, cut)
+        if isinstance(many := plan(site.layout, count * 64, 4, gpu=gpu), PromptPlan):
+            yield kernels.decoder_of(site, dtype)
+            yield prompts.SOURCE, prompts.defines(site, many, 4, dtype, bits == 2)
+    yield kernels.FINISH_SOURCE, kernels.step_defines(site, cut) | {"JOIN_LANES": 8}

@@ -40,6 +40,9 @@ DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" 
 // The same, for warps that come from different places in the code.
 DEVICE void meet(int id, int threads) { asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
+// Counts among the threads that meet, but does not wait for the others.
+DEVICE void pass_by(int id, int threads) { asm volatile("barrier.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
 // An mbarrier in shared memory. A phase ends when all arrivals and all expected bytes are in.
 struct Barrier {
   u64 state;
@@ -104,4 +107,12 @@ struct Ring {
 
   DEVICE void wait_until_free(RingPosition at) { drained[at.slot].wait(at.lap ^ 1); }
   DEVICE void wait_until_filled(RingPosition at) { filled[at.slot].wait(at.lap); }
+};
+
+// A ring of COUNT buffers, which numbered tiles use in turn.
+template <int COUNT> struct Turns : Ring {
+  DEVICE void wait_for_room(u32 tile) { wait_until_free({int(tile % COUNT), tile / COUNT % 2}); }
+  DEVICE void wait_for(u32 tile) { wait_until_filled({int(tile % COUNT), tile / COUNT % 2}); }
+  DEVICE void publish(u32 tile) { filled[tile % COUNT].arrive(); }
+  DEVICE void release(u32 tile) { drained[tile % COUNT].arrive(); }
 };

@@ -18,6 +18,7 @@ template <class A> constexpr bool is_same<A, A> = true;
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 constexpr u32 INFINITY_BITS = 0x7F800000;
+constexpr float LARGEST_F16 = 65504.f;
 
 template <class Int> __host__ DEVICE constexpr Int ceil_div(Int a, int b) { return (a + b - 1) / b; }
 

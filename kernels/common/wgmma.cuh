@@ -2,7 +2,7 @@
 // Each warp gives 16 rows of a from registers, and holds sums, laid out as for mma.sync (mma.cuh).
 // b is read from shared memory. The arithmetic is that of mma.sync.
 #pragma once
-#include "common/types.cuh"
+#include "common/copies.cuh"
 
 constexpr int GROUP_WARPS = 4, GROUP_THREADS = GROUP_WARPS * WARP;
 
@@ -15,6 +15,19 @@ DEVICE u64 describe_rows(u32 address) {
 // The same bytes as a b that is read BY_COLUMNS: a row is one k, and each further 64 columns are in a chunk that starts
 // `chunk_bytes` later. Add 128 for each step along k.
 DEVICE u64 describe_columns(u32 address, u32 chunk_bytes) { return describe_rows(address) | chunk_bytes / 16 << 16; }
+
+// 16-bit values in swizzled chunks.
+template <int HEIGHT, int LENGTH> struct alignas(1024) Matrix {
+  static constexpr int CHUNKS = ceil_div(2 * LENGTH, CHUNK_BYTES);
+  u8 chunks[CHUNKS][HEIGHT * CHUNK_BYTES];
+
+  template <class Piece = Vector<u32, 4>> DEVICE Piece& piece(int row, int chunk, int number) {
+    return *reinterpret_cast<Piece*>(chunks[chunk] + swizzled_offset(row, number));
+  }
+  DEVICE u64 step(int number) const {
+    return describe_rows(shared_address(this)) + number / 4 * sizeof(chunks[0]) / 16 + number % 4 * 2;
+  }
+};
 
 // wgmma sees what a thread has put in shared memory only after this.
 DEVICE void show_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -43,7 +56,8 @@ DEVICE void store_transposed(u32 row_address, u32 first, u32 second) {
 #define SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define SUMS_32 SUMS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SUMS_48 SUMS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define SUMS_64 SUMS_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SUMS_56 SUMS_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define SUMS_64 SUMS_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define SUMS_80 SUMS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define SUMS_96 SUMS_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define SUMS_112 SUMS_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
@@ -54,40 +68,47 @@ DEVICE void store_transposed(u32 row_address, u32 first, u32 second) {
 #define BIND_16 BIND_SIXTEEN(0)
 #define BIND_32 BIND_16, BIND_SIXTEEN(4)
 #define BIND_48 BIND_32, BIND_SIXTEEN(8)
+#define BIND_56 BIND_48, BIND_FOUR(12), BIND_FOUR(13)
 #define BIND_64 BIND_48, BIND_SIXTEEN(12)
 #define BIND_80 BIND_64, BIND_SIXTEEN(16)
 #define BIND_96 BIND_80, BIND_SIXTEEN(20)
 #define BIND_112 BIND_96, BIND_SIXTEEN(24)
 #define BIND_128 BIND_112, BIND_SIXTEEN(28)
 
-#define WGMMA_OF(type, columns, count, inputs, transposed)                                      \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type            \
-               " {" SUMS_##count "}, " inputs ", 1, 1, 1, " #transposed ";"                      \
-               : BIND_##count : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define WGMMA(columns, count, inputs)                                                           \
-  if constexpr (TILES * 8 == columns) {                                                         \
-    if constexpr (BY_COLUMNS) WGMMA_OF("bf16", columns, count, inputs, 1);                      \
-    else if constexpr (is_same<Half, BF16>) WGMMA_OF("bf16", columns, count, inputs, 0);        \
-    else WGMMA_OF("f16", columns, count, inputs, 0);                                            \
+// The last six arguments are the operands' numbers, which follow those of the sums.
+#define FOR_EACH_WIDTH(use)                                                                   \
+  static_assert((TILES % 4 == 0 || TILES == 14) && TILES <= 32, "no such width below");       \
+  FOR_WIDTH(use, 32, 16, "%16", "%17", "%18", "%19", "%20", "%21")                            \
+  FOR_WIDTH(use, 64, 32, "%32", "%33", "%34", "%35", "%36", "%37")                            \
+  FOR_WIDTH(use, 96, 48, "%48", "%49", "%50", "%51", "%52", "%53")                            \
+  FOR_WIDTH(use, 112, 56, "%56", "%57", "%58", "%59", "%60", "%61")                           \
+  FOR_WIDTH(use, 128, 64, "%64", "%65", "%66", "%67", "%68", "%69")                           \
+  FOR_WIDTH(use, 160, 80, "%80", "%81", "%82", "%83", "%84", "%85")                           \
+  FOR_WIDTH(use, 192, 96, "%96", "%97", "%98", "%99", "%100", "%101")                         \
+  FOR_WIDTH(use, 224, 112, "%112", "%113", "%114", "%115", "%116", "%117")                    \
+  FOR_WIDTH(use, 256, 128, "%128", "%129", "%130", "%131", "%132", "%133")
+#define FOR_WIDTH(use, columns, count, ...)                                                   \
+  if constexpr (TILES * 8 == columns) {                                                       \
+    if constexpr (is_same<Half, BF16>) use(WGMMA("bf16", columns, count), count, __VA_ARGS__); \
+    else use(WGMMA("f16", columns, count), count, __VA_ARGS__);                               \
   }
+#define WGMMA(type, columns, count) \
+  "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" SUMS_##count "}, "
 
 template <class Half, bool BY_COLUMNS = false, int TILES>
 DEVICE void wgmma(float (&sums)[TILES][4], const u32 (&a)[4], u64 b) {
-  static_assert(!BY_COLUMNS || is_same<Half, BF16>, "only BF16 is read by columns below");
-  static_assert(TILES % 4 == 0 && TILES <= 32, "no instruction of this width below");
-  WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
-  WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
-  WGMMA(96, 48, "{%48, %49, %50, %51}, %52")
-  WGMMA(128, 64, "{%64, %65, %66, %67}, %68")
-  WGMMA(160, 80, "{%80, %81, %82, %83}, %84")
-  WGMMA(192, 96, "{%96, %97, %98, %99}, %100")
-  WGMMA(224, 112, "{%112, %113, %114, %115}, %116")
-  WGMMA(256, 128, "{%128, %129, %130, %131}, %132")
+#define FROM_REGISTERS(start, count, a0, a1, a2, a3, b_rows, transposed)                      \
+  asm volatile(start "{" a0 ", " a1 ", " a2 ", " a3 "}, " b_rows ", 1, 1, 1, " transposed ";" \
+               : BIND_##count : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(BY_COLUMNS)))
+  FOR_EACH_WIDTH(FROM_REGISTERS)
 }
 
-// BF16 and 32 columns, with a from shared memory too. Unless `adds`, the sums start from zero.
-DEVICE void wgmma_from_shared(float (&sums)[4][4], u64 a, u64 b, bool adds) {
-  asm volatile("{.reg .pred adds; setp.ne.u32 adds, %18, 0;"
-               " wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" SUMS_16 "}, %16, %17, adds, 1, 1, 0, 0;}"
-               : BIND_16 : "l"(a), "l"(b), "r"(u32(adds)));
+// With a from shared memory too. Unless `adds`, the sums start from zero.
+template <class Half, bool NEGATES_A = false, int TILES>
+DEVICE void wgmma_from_shared(float (&sums)[TILES][4], u64 a, u64 b, bool adds) {
+#define FROM_SHARED(start, count, a_rows, b_rows, flag, sign, ...)                            \
+  asm volatile("{.reg .pred adds; setp.ne.u32 adds, " flag ", 0; "                            \
+               start a_rows ", " b_rows ", adds, " sign ", 1, 0, 0;}"                         \
+               : BIND_##count : "l"(a), "l"(b), "r"(u32(adds)), "n"(NEGATES_A ? -1 : 1))
+  FOR_EACH_WIDTH(FROM_SHARED)
 }

@@ -58,13 +58,20 @@ template <class Float> struct Chunk {
   }
 };
 
-// Decoded keys and values, [request][token][head][columns].
-struct Decoded {
-  float *keys, *values;
+// Decoded keys and values. Floats are [request][token][head][columns]; 16-bit ones, for attention, have the head first.
+template <class Float> struct Decoded {
+  static constexpr bool IS_NARROW = sizeof(Float) == 2;
+  Float *keys, *values;
   int tokens, columns;
 
-  DEVICE float* row(Side side, int request, int position, int head, int heads) const {
-    return (side == KEYS ? keys : values) + ((i64(request) * tokens + position) * heads + head) * columns;
+  DEVICE Float* row(Side side, int request, int position, int head, int heads) const {
+    const i64 in_request = IS_NARROW ? i64(head) * tokens + position : i64(position) * heads + head;
+    return (side == KEYS ? keys : values) + (i64(request) * tokens * heads + in_request) * columns;
+  }
+
+  // The error of a code must not carry a large FP16 value to infinity.
+  static DEVICE float in_range(float value) {
+    return is_same<Float, F16> ? min_or_nan(max_or_nan(value, -LARGEST_F16), LARGEST_F16) : value;
   }
 };
 

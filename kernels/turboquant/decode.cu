@@ -1,54 +1,95 @@
-// Decodes a paged or a plain cache to float32. A warp takes one head's keys or values at 32 positions: the sinks, or a
-// page's.
+// Decodes a paged or a plain cache to OUTPUT. A block's warps take the two tiles of a page's keys and of its values.
+#include "attention/parts.cuh"
 #include "turboquant/page.cuh"
 #include "turboquant/rotation.cuh"
 
-DEVICE void decode_page(const Cache& cache, const Decoded& decoded, Side side, int request, int head, int number) {
-  __shared__ Signs signs;
-  __shared__ float levels[PAGE_TOKENS][WIDTH];
-  const i64 index = cache.first_page(request, head) + number;
-  Page& page = reinterpret_cast<Page*>(cache.pages)[index];
-  signs.fill(cache);
+using Output = Decoded<OUTPUT>;
+
+// A tile's levels, for the tokens g and g + 8.
+DEVICE void load_levels(Row (&levels)[2], const Page& page, Side side, int tile) {
   Codes codes;
   codes.load(page.codes[side]);
+  const u32 own_level = round_to<BF16>(level_of(lane_id() % (1 << BITS))).bits;
 #pragma unroll
-  for (int fragment = 0; fragment < Codes::FRAGMENTS; ++fragment)
-#pragma unroll 1
-    for (int i = 0; i < 8; ++i) {
-      const int row = lane_g() + i / 2 % 2 * 8, column = 2 * lane_t() + i % 2 + i / 4 * 8;
-      const int token = fragment / GROUPS * MMA_ROWS + (side == KEYS ? row : column);
-      const int code = codes.fragment(fragment) >> Codes::place_of(i) & (1 << BITS) - 1;
-      levels[token][fragment % GROUPS * 16 + (side == KEYS ? column : row)] = level_of(code);
-    }
-  __syncwarp();
-
-#pragma unroll 1
-  for (int token = 0; token < PAGE_TOKENS; ++token) {
-    float* row = decoded.row(side, request, SINKS + number * PAGE_TOKENS + token, head, cache.heads);
-    const float scale = to_float(page.scale(side, token));
-    WarpRow rotated;
+  for (int group = 0; group < GROUPS; ++group) {
+    const u32 fragment = tile ? codes.fragment(GROUPS + group) : codes.fragment(group);
+    auto level = [&](int i) { return __shfl_sync(ALL_LANES, own_level, fragment >> Codes::place_of(i)); };
+    u32 pairs[4];
 #pragma unroll
-    for (int group = 0; group < GROUPS; ++group) rotated.at[group][0] = levels[token][16 * group + rotated.k()];
-    rotated.rotate_back(signs, [&](int dimension, float value) {
-      const float mean = side == KEYS ? cache.means[index * WIDTH + dimension] * cache.mean_steps[index] : 0.f;
-      if (dimension < decoded.columns) row[dimension] = fmaf(value, scale, mean);
-    });
+    for (int i = 0; i < 4; ++i) pairs[i] = level(2 * i) | level(2 * i + 1) << 16;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      levels[i % 2].pairs[2 * group + i / 2] = side == KEYS ? pairs[i] : transposed(pairs[i % 2 * 2 + i / 2]);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(WARP) decode(const __grid_constant__ Cache cache, const Decoded decoded) {
-  const Side side = Side(blockIdx.y);
-  const int runs = 1 + ceil_div(decoded.tokens - SINKS, PAGE_TOKENS), page = blockIdx.x % runs - 1;
-  const int head = blockIdx.x / runs % cache.heads, request = blockIdx.x / runs / cache.heads;
-  const int length = cache.requests[request].span.length, first = SINKS + page * PAGE_TOKENS;
-  if constexpr (HAS_PAGES)
-    if (page >= 0 && page < pages_at(length)) return decode_page(cache, decoded, side, request, head, page);
+DEVICE void decode_tile(const Cache& cache, const Output& decoded, const Signs& signs, Side side, int request, int head,
+                        int number, int tile) {
+  const i64 index = cache.first_page(request, head) + number;
+  Page& page = reinterpret_cast<Page*>(cache.pages)[index];
+  ByteRow means = {};
+  if (side == KEYS) means.load(cache.means + index * WIDTH);
+  const float mean_step = side == KEYS ? cache.mean_steps[index] : 0.f;
+  const int token = tile * MMA_ROWS + lane_g();
+  const float scales[2] = {to_float(page.scale(side, token)), to_float(page.scale(side, token + 8))};
+  Row levels[2], flips;
+  load_levels(levels, page, side, tile);
+  flips.load(signs.bits[0]);
+  float rotated[GROUPS][8];
+  rotate<BF16, false>(rotated, levels, Row{});
 
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    OUTPUT* const row = decoded.row(side, request, SINKS + number * PAGE_TOKENS + token + 8 * half, head, cache.heads);
+    Row narrow;
+#pragma unroll
+    for (int group = 0; group < GROUPS; ++group) {
+      Quad::Sums four;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const u32 sign = flips.pairs[2 * group + i / 2] << (1 - i % 2) * 16 & 0x80000000;
+        const float value = __uint_as_float(__float_as_uint(rotated[group][i / 2 * 4 + 2 * half + i % 2]) ^ sign);
+        const float mean = static_cast<signed char>(means.fours[group] >> 8 * i) * mean_step;
+        four.at[i] = Output::in_range(fmaf(value, scales[half], mean));
+      }
+      if constexpr (Output::IS_NARROW) {
+        narrow.pairs[2 * group] = round_to_pair<Half>(four.at[0], four.at[1]);
+        narrow.pairs[2 * group + 1] = round_to_pair<Half>(four.at[2], four.at[3]);
+      } else if (const int column = dimension_of(group, 2 * lane_t()); column < decoded.columns) {
+        store_quad<float>(row, decoded.columns, 0, column, four);
+      }
+    }
+    if constexpr (Output::IS_NARROW) store_turns<4, RUN / 2>(narrow.pairs, row, lane_t());
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(2 * PAGE_TILES * WARP)
+    decode(const __grid_constant__ Cache cache, const Output decoded) {
+  __shared__ Signs signs;
+  let_next_kernel_start();
+  const Side side = Side(warp_id() % 2);
+  const int tile = warp_id() / 2, part = blockIdx.y, parts = gridDim.y;
+  const int head = blockIdx.x % cache.heads, request = blockIdx.x / cache.heads;
+  signs.fill(cache);
+  __syncthreads();
+  wait_for_earlier_kernels();
+  const int length = cache.requests[request].span.length, pages = HAS_PAGES ? pages_at(length) : 0;
+#if BITS < 16
+#pragma unroll 1
+  for (int page = part; page < pages; page += parts)
+    decode_tile(cache, decoded, signs, side, request, head, page, tile);
+#endif
+
+  // Attention takes the ring's tokens from where they are.
+  const int exact = Output::IS_NARROW ? min(length, SINKS) : length - pages * PAGE_TOKENS;
   const ExactRows rows(cache, {}, side, request, head, length);
-  for (int position = max(first, 0); position < min(first + PAGE_TOKENS, length); ++position)
+#pragma unroll 1
+  for (int number = PAGE_TILES * part + tile; number < exact; number += PAGE_TILES * parts) {
+    const int position = number < SINKS ? number : number + pages * PAGE_TOKENS;
     for (int column = lane_id(); column < decoded.columns; column += WARP) {
       const float value = to_float(rows.slot(position)[column]);
       const float tidy = value == value ? value : __uint_as_float(0x7FFFFFFF);  // the NaN that arithmetic gives
-      decoded.row(side, request, position, head, cache.heads)[column] = tidy;
+      decoded.row(side, request, position, head, cache.heads)[column] = round_to<OUTPUT>(tidy);
     }
+  }
 }

@@ -166,7 +166,9 @@ DEVICE void encode_page(const Cache& cache, i64 index, const ExactRows& source, 
     load_tile(rows, source, first + tile * MMA_ROWS);
     if constexpr (SIDE == KEYS) mean.subtract_from(rows);
     float rotated[GROUPS][8];
-    rotate<Half, SIDE == VALUES>(rotated, rows, signs.bits[0]);
+    Row flips;
+    flips.load(signs.bits[0]);
+    rotate<Half, SIDE == VALUES>(rotated, rows, flips);
 #pragma unroll
     for (int group = 0; group < GROUPS; ++group) fragments[group] = fragments[GROUPS + group];
     quantize_tile<SIDE>(fragments + GROUPS, page, tile, rotated, cells);

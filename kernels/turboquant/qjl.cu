@@ -1,12 +1,13 @@
 // Encodes and decodes the QJL format, and rotates queries for it, in float32. A warp takes one vector at a time.
 //
-// INPUT is the type of the keys, values or queries. CENTROIDS gives the inner and the outer centroid and the boundary
-// between them, NORMALISER is 1 / sqrt(WIDTH), and SIGN_WEIGHT makes the signs' estimate of the residual unbiased.
+// INPUT is the type of the keys, values or queries, and OUTPUT that of decoded ones. CENTROIDS gives the inner and the
+// outer centroid and the boundary between them, NORMALISER is 1 / sqrt(WIDTH), and SIGN_WEIGHT makes the signs'
+// estimate of the residual unbiased.
 #include "common/lanes.cuh"
 #include "turboquant/regions.cuh"
 
 constexpr int WARPS = 4, BLOCK_TOKENS = 8, OWN = WIDTH / WARP;
-constexpr float NEGLIGIBLE = 1e-12f, LARGEST_F16 = 65504.f;
+constexpr float NEGLIGIBLE = 1e-12f;
 constexpr struct { float inner, outer, boundary; } QUANTISER = {CENTROIDS};
 
 DEVICE int code_of(float x) { return (x >= -QUANTISER.boundary) + (x >= 0.f) + (x >= QUANTISER.boundary); }
@@ -95,14 +96,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP)
 }
 
 // A key comes out as the estimate whose product with a query is its score.
-extern "C" __global__ void __launch_bounds__(WARPS * WARP)
-    decode(const __grid_constant__ Cache cache, const Decoded decoded) {
-  const Side side = Side(blockIdx.y);
-  const int parts = ceil_div(decoded.tokens, WARPS), head = blockIdx.x % cache.heads;
-  const int request = blockIdx.x / cache.heads / parts;
-  const i64 position = blockIdx.x / cache.heads % parts * WARPS + warp_id();
-  if (position >= cache.requests[request].span.length) return;
-  const Regions regions(cache, side, request, head);
+DEVICE Spread decode_one(const Cache& cache, Side side, const Regions& regions, i64 position) {
   const u32 norms = regions.norms[position];
   Spread x = Spread::of([&](int i) {
     return centroid_of(regions.codes[position * CODE_WORDS + 2 * i + lane_id() / 16] >> lane_id() % 16 * 2 & 3);
@@ -113,11 +107,25 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP)
     const float size = residual_norm_in(norms) * (SIGN_WEIGHT * NORMALISER);
     x = Spread::of([&](int i) { return fmaf(direction.at[i], size, x.at[i]); });
   }
-  x = x.hadamard().flipped(cache, 0) * (norm_in(norms) * NORMALISER);
-  float* row = decoded.row(side, request, position, head, cache.heads);
+  return x.hadamard().flipped(cache, 0) * (norm_in(norms) * NORMALISER);
+}
+
+extern "C" __global__ void __launch_bounds__(WARPS * WARP)
+    decode(const __grid_constant__ Cache cache, const Decoded<OUTPUT> decoded) {
+  let_next_kernel_start();
+  const Side side = Side(warp_id() % 2);
+  const int head = blockIdx.x % cache.heads, request = blockIdx.x / cache.heads;
+  const Regions regions(cache, side, request, head);
+  wait_for_earlier_kernels();
+  const int length = cache.requests[request].span.length;
+  for (int position = (blockIdx.y * WARPS + warp_id()) / 2; position < length; position += gridDim.y * WARPS / 2) {
+    const Spread x = decode_one(cache, side, regions, position);
+    OUTPUT* const row = decoded.row(side, request, position, head, cache.heads);
 #pragma unroll
-  for (int i = 0; i < OWN; ++i)
-    if (i * WARP + lane_id() < decoded.columns) row[i * WARP + lane_id()] = x.at[i];
+    for (int i = 0; i < OWN; ++i)
+      if (const int column = i * WARP + lane_id(); column < decoded.columns)
+        row[column] = round_to<OUTPUT>(decoded.in_range(x.at[i]));
+  }
 }
 
 // Of the cache, only the signs are used.

@@ -43,9 +43,7 @@ template <int COUNT> DEVICE void mix_groups(float (&values)[GROUPS][COUNT]) {
 // Rotates 16 rows, of which this lane gives g and g + 8. Each group comes out in the order of an A operand, as
 // [row, dimension] or, if TRANSPOSED, as [dimension, row].
 template <class Type, bool TRANSPOSED>
-DEVICE void rotate(float (&rotated)[GROUPS][8], const Row (&rows)[2], const u16 (&sign_bits)[WIDTH]) {
-  Row signs;
-  signs.load(sign_bits);
+DEVICE void rotate(float (&rotated)[GROUPS][8], const Row (&rows)[2], const Row& signs) {
   auto entry = [](int k) { return __popc(lane_g() & k) % 2 ? -1.f : 1.f; };
   const u32 plus = round_to_pair<Type>(entry(2 * lane_t()), entry(2 * lane_t() + 1)), minus = plus ^ 0x80008000;
 #pragma unroll

@@ -10,8 +10,10 @@ from .. import arrays, reference, runtime
 from ..arrays import Array
 from ..attention import Wanted, checked_scale, room_for_parts, wanted
 from ..reference.attention import factor_of
+from ..reference.turboquant import PromptPlan, plan
 from ..reference.turboquant.layout import QJL
-from . import checks, kernels
+from ..reference.turboquant.prompts import gain_of
+from . import checks, kernels, prompts
 from .cache import Cache, Chunk
 
 _NAME = "turboquant.attend"
@@ -105,31 +107,35 @@ def _on_gpu(
 
     # All that can fail comes before the append, which cannot be undone.
     group, width = heads // layout.kv_heads, layout.width
-    launches = kernels.attention(site, tokens, group)
+    cut = plan(layout, tokens, group, gpu=site.gpu)
+    settled, factor = None, factor_of(scale)
+    if isinstance(cut, PromptPlan):
+        launches = prompts.attention(site, cut, tokens, group, result.dtype, bool(factor < 0))
+        factor = gain_of(factor)
+        settled = prompts.Settled(cache, site, cut, cache._longest_after(chunk))
+    else:
+        launches = kernels.attention(site, cut, tokens, group)
     q = checks.as_rows(q, dtype, width)
     _workspace, parts = room_for_parts(batch * tokens * heads, launches.parts, width, site.device)
     # One new token pushes nothing that it sees out of the ring. More must wait to enter it.
     turns_ring_late = chunk is not None and layout.has_pages and tokens > 1
-    read_last = chunk[:2] if chunk and turns_ring_late else ()
+    # Without parts, results are written while the inputs are still being read.
+    read_last = [] if launches.finish else [q]
+    read_last += chunk[:2] if chunk and (turns_ring_late or read_last) else ()
     output, lse, results = result.on_gpu(site.device, has_lse, *read_last)
 
     fresh = 0, 0, 0, tokens
     if chunk is not None:
         chunk = cache._launch_append(chunk, dtype, turns_ring=not turns_ring_late)
         fresh = chunk.k.data.ptr, chunk.v.data.ptr, 0, tokens
-    queries = q.data.ptr, batch, tokens, chunk is not None, factor_of(scale)
-    launches.attend(cache._argument, *fresh, *queries, *launches.plan, *parts)
-    requests = cache._storage["requests"].data.ptr
-    launches.finish(
-        requests,
-        heads,
-        launches.exact_splits,
-        *queries,
-        *launches.plan,
-        *parts,
-        *results,
-        *upcoming,
-    )
+    work = q.data.ptr, batch, tokens, chunk is not None, factor, *launches.plan, *parts
+    if settled:
+        launches.attend(*settled.filled(), cache._argument, *fresh, *work, *results)
+    else:
+        launches.attend(cache._argument, *fresh, *work)
+    if launches.finish:
+        requests = cache._storage["requests"].data.ptr
+        launches.finish(requests, heads, launches.exact_splits, *work, *results, *upcoming)
     if turns_ring_late:
         kernels.turn_ring(site)(cache._argument, *fresh)
     return output, lse

@@ -39,8 +39,8 @@ class Chunk(NamedTuple):
     k: Array
     v: Array
     counts: Array
-    lengths: np.ndarray | None
-    """After it, unless it is being captured."""
+    lengths: Array
+    """After it, on the host; None if it is being captured."""
 
 
 class Cache(Summarized):
@@ -163,7 +163,7 @@ class Cache(Summarized):
         shape = self.batch, longest, self.kv_heads, self.head_dim
         keys, values = (arrays.zeros(shape, F32, self._device) for _ in SIDES)
         if longest:
-            launch = kernels.decode(self._site(dtype), longest)
+            launch = kernels.decode(self._site(dtype), longest, F32)
             launch(self._argument, keys.data.ptr, values.data.ptr, longest, self.head_dim)
         return keys, values
 
@@ -292,6 +292,12 @@ class Cache(Summarized):
                 f"but the capacity is {self.capacity}"
             )
         return lengths
+
+    def _longest_after(self, chunk: Chunk | None) -> int:
+        """The most tokens that a request can then hold."""
+        if self._is_capturing():
+            return self.capacity
+        return int((self._lengths if chunk is None else chunk.lengths).max())
 
     def _note(self, appended: Array, lengths: Array, dtype: np.dtype) -> None:
         if self._layout.bits != QJL and appended.size:

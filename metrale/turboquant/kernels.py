@@ -10,28 +10,27 @@ from .. import runtime
 from ..arrays import KERNEL_TYPE
 from ..attention import PARTS, RESULTS, join_launch
 from ..reference import Gpu
-from ..reference.floats import BF16
+from ..reference.floats import BF16, F32
 from ..reference.gpu import ceil_div
-from ..reference.turboquant import Layout, Plan, pages, plan, qjl, rotation
+from ..reference.turboquant import Layout, Plan, pages, qjl, rotation
 from ..reference.turboquant.layout import (
     GROUP,
-    PAGE_TOKENS,
     PLAIN,
     QJL,
     RING_TOKENS,
-    SINKS,
     Storage,
 )
-from ..reference.turboquant.plans import shared_bytes, steps_at
+from ..reference.turboquant.plans import shared_bytes, step_tokens, steps_at
 
 ATTEND_SOURCE = "turboquant/attend/kernel.cu"
 FINISH_SOURCE = "turboquant/attend/finish.cu"
 
 _CACHE_FIELDS = struct.Struct("6P2i64s")
-CACHE, _CHUNK, _DECODED = f"{_CACHE_FIELDS.size}s", "3Pi", "2P2i"
-_QUERIES, _PLAN = "P3if", "3i"
+CACHE, CHUNK, DECODED = f"{_CACHE_FIELDS.size}s", "3Pi", "2P2i"
+QUERIES, PLAN = "P3if", "3i"
 _THREADS, _WARPS = 128, 4
 _QJL_BLOCK_TOKENS = 8
+_DECODERS_PER_SM = 16
 _STREAMING_SHARED_PERCENT = 57  # loads that are in flight need room in the L1 cache
 _STREAMED_BYTES = 16 << 20  # a smaller plain cache gains more from sharing SMs with the GEMMs
 # A block of `attend` leaves each of the SM's four schedulers registers for a warp of `finish`.
@@ -90,13 +89,16 @@ def _encoders_per_sm(site: Site) -> int:
 def encoder_of(site: Site) -> tuple[str, dict[str, object]]:
     if site.layout.bits == QJL:
         return "turboquant/qjl.cu", defines(site._replace(dtype=BF16)) | {
-            "INPUT": KERNEL_TYPE[site.dtype]
+            "INPUT": KERNEL_TYPE[site.dtype],
+            "OUTPUT": KERNEL_TYPE[F32],
         }
     return "turboquant/append.cu", defines(site) | {"BLOCKS_PER_SM": _encoders_per_sm(site)}
 
 
-def decoder_of(site: Site) -> tuple[str, dict[str, object]]:
-    return encoder_of(site) if site.layout.bits == QJL else ("turboquant/decode.cu", defines(site))
+def decoder_of(site: Site, output: np.dtype) -> tuple[str, dict[str, object]]:
+    is_qjl = site.layout.bits == QJL
+    source, options = encoder_of(site) if is_qjl else ("turboquant/decode.cu", defines(site))
+    return source, options | {"OUTPUT": KERNEL_TYPE[output]}
 
 
 def _shared_percent(layout: Layout) -> int:
@@ -105,23 +107,21 @@ def _shared_percent(layout: Layout) -> int:
     return _STREAMING_SHARED_PERCENT if is_streamed else 100
 
 
-def _split_defines(site: Site, cut: Plan) -> dict[str, object]:
+def step_defines(site: Site, cut: Plan) -> dict[str, object]:
     """The code that only a long request needs is left out where the capacity rules it out."""
-    steps = steps_at(site.layout, site.layout.capacity)
+    layout = site.layout
     return defines(site) | {
-        "HAS_ROUNDS": int(cut.rounds_for(steps) > 1),
-        "SHARED_PERCENT": _shared_percent(site.layout),  # unused, but a kernel can have only one
+        "STEPS_ARE_PAGES": int(layout.has_pages),
+        "STEP_TOKENS": step_tokens(layout),
+        "HAS_ROUNDS": int(cut.rounds_for(steps_at(layout, layout.capacity)) > 1),
+        "SHARED_PERCENT": _shared_percent(layout),  # unused, but a kernel can have only one
     }
-
-
-def finish_defines(site: Site, cut: Plan) -> dict[str, object]:
-    return _split_defines(site, cut) | {"JOIN_LANES": cut.join_lanes}
 
 
 def attend_defines(site: Site, cut: Plan, group: int) -> dict[str, object]:
     layout, steps = site.layout, steps_at(site.layout, site.layout.capacity)
     registers = (_SCHEDULER_REGISTERS - _FINISH_REGISTERS) // ceil_div(cut.warps, 4)
-    return _split_defines(site, cut) | {
+    return step_defines(site, cut) | {
         "HEAD_GROUP": group,
         "ROWS": cut.rows,
         "WARPS": cut.warps,
@@ -139,7 +139,7 @@ def attend_defines(site: Site, cut: Plan, group: int) -> dict[str, object]:
 @lru_cache(maxsize=4096)
 def append(site: Site, tokens: int) -> runtime.Launch:
     source, options = encoder_of(site)
-    kernel = runtime.kernel(source, "append", f"{CACHE} {_CHUNK} i i", site.device, **options)
+    kernel = runtime.kernel(source, "append", f"{CACHE} {CHUNK} i i", site.device, **options)
     parts = ceil_div(tokens, _QJL_BLOCK_TOKENS if site.layout.bits == QJL else RING_TOKENS)
     if site.layout.has_pages:
         parts = min(parts, max(site.gpu.sms * _encoders_per_sm(site) // _streams(site), 1))
@@ -149,18 +149,16 @@ def append(site: Site, tokens: int) -> runtime.Launch:
 @lru_cache(maxsize=1024)
 def turn_ring(site: Site) -> runtime.Launch:
     source, options = encoder_of(site)
-    kernel = runtime.kernel(source, "turn_ring", f"{CACHE} {_CHUNK}", site.device, **options)
+    kernel = runtime.kernel(source, "turn_ring", f"{CACHE} {CHUNK}", site.device, **options)
     return runtime.Launch(kernel, _streams(site), _THREADS, dependent=True)
 
 
-def decode(site: Site, tokens: int) -> runtime.Launch:
-    source, options = decoder_of(site)
-    kernel = runtime.kernel(source, "decode", f"{CACHE} {_DECODED}", site.device, **options)
-    if site.layout.bits == QJL:
-        return runtime.Launch(kernel, (_streams(site) * ceil_div(tokens, _WARPS), 2), _THREADS)
-    return runtime.Launch(
-        kernel, (_streams(site) * (1 + ceil_div(tokens - SINKS, PAGE_TOKENS)), 2), 32
-    )
+@lru_cache(maxsize=1024)
+def decode(site: Site, tokens: int, output: np.dtype) -> runtime.Launch:
+    source, options = decoder_of(site, output)
+    kernel = runtime.kernel(source, "decode", f"{CACHE} {DECODED}", site.device, **options)
+    parts = min(ceil_div(tokens, 2), ceil_div(site.gpu.sms * _DECODERS_PER_SM, _streams(site)))
+    return runtime.Launch(kernel, (_streams(site), parts), _THREADS, dependent=True)
 
 
 @lru_cache(maxsize=1024)
@@ -176,7 +174,8 @@ def _streams(site: Site) -> int:
 
 class Attention(NamedTuple):
     attend: runtime.Launch
-    finish: runtime.Launch
+    finish: runtime.Launch | None
+    """Joins the parts, if there are any."""
     plan: tuple[int, ...]
     """The kernels' Plan."""
     exact_splits: int
@@ -184,13 +183,24 @@ class Attention(NamedTuple):
     """The most that a query can have."""
 
 
+def finish(
+    site: Site, options: dict[str, object], rows: int, lanes: int, shared_percent: int = 100
+) -> runtime.Launch:
+    """For so many queries of each KV head."""
+    parameters = f"P i i {QUERIES} {PLAN} {PARTS} {RESULTS} PI"
+    kernel = runtime.kernel(
+        FINISH_SOURCE, "finish", parameters, site.device, **options, JOIN_LANES=lanes
+    )
+    queries = _streams(site) * rows
+    return join_launch(kernel, queries, site.layout.head_dim, lanes, site.gpu, shared_percent)
+
+
 @lru_cache(maxsize=4096)
-def attention(site: Site, tokens: int, group: int) -> Attention:
+def attention(site: Site, cut: Plan, tokens: int, group: int) -> Attention:
     layout, device = site.layout, site.device
-    cut = plan(layout, tokens, group, gpu=site.gpu)
     jobs = _streams(site) * ceil_div(tokens * group, cut.rows) * cut.round_splits
     percent = _shared_percent(layout)
-    parameters = f"{CACHE} {_CHUNK} {_QUERIES} {_PLAN} {PARTS}"
+    parameters = f"{CACHE} {CHUNK} {QUERIES} {PLAN} {PARTS}"
     attend = runtime.Launch(
         runtime.kernel(
             ATTEND_SOURCE, "attend", parameters, device, **attend_defines(site, cut, group)
@@ -201,14 +211,8 @@ def attention(site: Site, tokens: int, group: int) -> Attention:
         dependent=True,
         shared_percent=percent,
     )
-    parameters = f"P i i {_QUERIES} {_PLAN} {PARTS} {RESULTS} PI"
-    kernel = runtime.kernel(
-        FINISH_SOURCE, "finish", parameters, device, **finish_defines(site, cut)
-    )
-    queries = _streams(site) * tokens * group
-    finish = join_launch(kernel, queries, layout.head_dim, cut.join_lanes, site.gpu, percent)
-
+    join = finish(site, step_defines(site, cut), tokens * group, cut.join_lanes, percent)
     steps = steps_at(layout, layout.capacity)
     fields = cut.round_splits, cut.round_splits * cut.most_steps, cut.rounds_for(steps)
     parts = max(cut.exact_splits + min(cut.splits(steps), steps), 1)
-    return Attention(attend, finish, fields, cut.exact_splits, parts)
+    return Attention(attend, join, fields, cut.exact_splits, parts)

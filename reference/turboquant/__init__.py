@@ -4,7 +4,7 @@ from ..attention import merge
 from .attention import attend
 from .cache import Cache
 from .layout import Layout
-from .plans import Plan, plan
+from .plans import Plan, PromptPlan, plan
 from .qjl import centroids, rotate_queries
 from .rotation import signs
 
@@ -12,6 +12,7 @@ __all__ = [
     "Cache",
     "Layout",
     "Plan",
+    "PromptPlan",
     "attend",
     "centroids",
     "merge",

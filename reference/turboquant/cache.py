@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..floats import BF16, F32, padded, round_to
+from ..floats import BF16, F16, F32, padded, round_to
 from ..slabs import slabs
 from . import pages, qjl
 from .layout import (
@@ -103,21 +103,35 @@ class Cache:
         shape = layout.batch, int(self.lengths.max()), layout.kv_heads, layout.head_dim
         decoded = np.zeros(shape, F32), np.zeros(shape, F32)
         for request in range(layout.batch):
-            for positions, sides in self._pieces(request):
+            for positions, sides in self._pieces(request, slice(None)):
                 for whole, rows in zip(decoded, sides, strict=True):
                     tokens = rows[..., : layout.head_dim].astype(F32).swapaxes(0, 1)
                     whole[request, positions] = round_to(tokens, F32)
         return decoded
 
-    def _pieces(self, request: int) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
-        """Positions, and their keys and values [kv_heads, positions, width]."""
-        layout, stored, length = self.layout, self.used(request), int(self.lengths[request])
+    def narrow(self, request: int, heads: slice) -> list[np.ndarray]:
+        """The keys and values [heads, tokens, width], decoded and rounded to the cache's dtype."""
+        shape = heads.stop - heads.start, int(self.lengths[request]), self.layout.width
+        decoded = [np.empty(shape, self.dtype) for _ in SIDES]
+        largest = np.finfo(F16).max if self.dtype == F16 else np.inf
+        for positions, sides in self._pieces(request, heads):
+            for whole, rows in zip(decoded, sides, strict=True):
+                is_exact = rows.dtype == self.dtype
+                whole[:, positions] = (
+                    rows if is_exact else round_to(rows.clip(-largest, largest), self.dtype)
+                )
+        return decoded
+
+    def _pieces(self, request: int, heads: slice) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+        """Positions, and their keys and values [heads, positions, width]."""
+        layout, length = self.layout, int(self.lengths[request])
+        stored = {name: view[heads] for name, view in self.used(request).items()}
         count = pages_at(length) if layout.has_pages else 0
         width = layout.kv_heads * layout.width
         for slab in slabs(count, width * PAGE_TOKENS, _ELEMENTS_AT_ONCE):
             some = {name: view[:, slab] for name, view in stored.items()}
             sides = pages.decode(some, int(layout.bits), self.flips[0])
-            rows = [side.reshape(layout.kv_heads, -1, layout.width) for side in sides]
+            rows = [side.reshape(len(side), -1, layout.width) for side in sides]
             yield SINKS + slab.start * PAGE_TOKENS + np.arange(rows[0].shape[1]), rows
 
         rest = np.r_[: min(length, SINKS), SINKS + count * PAGE_TOKENS : length]
@@ -129,4 +143,20 @@ class Cache:
                 }
                 yield positions, [qjl.decode(some, side, self.flips) for side in SIDES]
             else:
-                yield positions, self.exact(request, positions)
+                yield positions, [rows[heads] for rows in self.exact(request, positions)]
+
+
+class History:
+    """The tokens that a chunk's queries see exactly, some of which its append will push out."""
+
+    def __init__(self, cache: Cache, request: int) -> None:
+        length = int(cache.lengths[request])
+        self.skipped = pages_at(length) * PAGE_TOKENS
+        self.rows = cache.exact(request, np.r_[: min(length, SINKS), SINKS + self.skipped : length])
+
+    def extend(self, *fresh: np.ndarray) -> None:
+        self.rows = [np.concatenate(pair, axis=1) for pair in zip(self.rows, fresh, strict=True)]
+
+    def at(self, heads: slice, positions: np.ndarray) -> list[np.ndarray]:
+        places = np.where(positions < SINKS, positions, positions - self.skipped)
+        return [rows[heads].take(places, axis=1, mode="clip") for rows in self.rows]

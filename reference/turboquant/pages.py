@@ -167,9 +167,9 @@ def sides_of(pages: np.ndarray, bits: int, width: int) -> tuple[Side, Side]:
     return keys, values
 
 
-def rotated_back(rotated: np.ndarray, flips: np.ndarray) -> np.ndarray:
-    order = rotation.step_order(len(flips))
-    return rotation.transform(rotated)[..., np.argsort(order)] * flips
+def unflipped(transformed: np.ndarray, flips: np.ndarray) -> np.ndarray:
+    """The end of the inverse rotation, after its transform."""
+    return transformed[..., np.argsort(rotation.step_order(len(flips)))] * flips
 
 
 @np.errstate(all="ignore")
@@ -177,6 +177,6 @@ def decode(stored: Storage, bits: int, flips: np.ndarray) -> list[np.ndarray]:
     """The keys and the values, [..., pages, 32, width]."""
     means = (stored["means"] * stored["mean_steps"][..., None])[..., None, :]
     return [
-        fma(rotated_back(side.levels, flips), side.scales[..., None], mean)
+        fma(unflipped(rotation.transform_levels(side.levels), flips), side.scales[..., None], mean)
         for side, mean in zip(sides_of(stored["pages"], bits, len(flips)), (means, 0), strict=True)
     ]

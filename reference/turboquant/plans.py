@@ -2,6 +2,7 @@
 
 A job is one split of one KV head's tokens for a tile of queries, and a team of warps does it. The
 splits of a request follow from its own length, never from the capacity or the other requests'.
+Many queries have a kernel of their own, in which a block does a job.
 """
 
 from functools import lru_cache
@@ -19,6 +20,11 @@ _LEVEL_TABLE_BYTES = 256 * 128
 _WARP_STEPS, _PLAIN_WARP_STEPS = 48, 128
 _MOST_ROUNDS, _ROUNDS_BYTES = 16, 32 << 20  # each round needs workspace
 _FULL_ENOUGH = 0.9
+
+PROMPT_ROWS = 128
+"""The queries in a job of a prompt."""
+# The queries of a KV head from which that kernel wins. A compressed cache is decoded for it.
+_LEAST_PLAIN_ROWS, _LEAST_COMPRESSED_ROWS = 64, 256
 
 
 class Plan(NamedTuple):
@@ -46,6 +52,13 @@ class Plan(NamedTuple):
     def splits(self, steps: int) -> int:
         """They take the steps in turn."""
         return self.rounds_for(steps) * self.round_splits
+
+
+class PromptPlan(NamedTuple):
+    tile_tokens: int
+    splits: int
+    """They take the tiles in turn. A request has no more of them than tiles."""
+    join_lanes: int
 
 
 def step_tokens(layout: Layout) -> int:
@@ -92,8 +105,23 @@ def _team(jobs: int, warps: int, sms: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def plan(layout: Layout, tokens: int, group: int, *, gpu: Gpu = H100) -> Plan:
+def plan(layout: Layout, tokens: int, group: int, *, gpu: Gpu = H100) -> Plan | PromptPlan:
     """For `tokens` queries a request, with `group` query heads to a KV head."""
+    least_rows = _LEAST_PLAIN_ROWS if layout.bits == PLAIN else _LEAST_COMPRESSED_ROWS
+    is_prompt = gpu.is_hopper and tokens * group >= least_rows
+    return (_prompt_plan if is_prompt else _step_plan)(layout, tokens, group, gpu)
+
+
+def _prompt_plan(layout: Layout, tokens: int, group: int, gpu: Gpu) -> PromptPlan:
+    streams = layout.batch * layout.kv_heads
+    return PromptPlan(
+        tile_tokens=128 if layout.width <= 128 else 64,  # as registers allow
+        splits=max(gpu.sms // (streams * ceil_div(tokens * group, PROMPT_ROWS)), 1),
+        join_lanes=join_lanes(streams * tokens * group * layout.width, gpu),
+    )
+
+
+def _step_plan(layout: Layout, tokens: int, group: int, gpu: Gpu) -> Plan:
     rows, warps = _block(layout, tokens * group, gpu)
     streams, tiles = layout.batch * layout.kv_heads, ceil_div(tokens * group, rows)
     jobs = streams * tiles

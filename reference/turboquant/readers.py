@@ -62,7 +62,7 @@ class PageReader(Reader):
         return fma(products, self.key_scales[:, None, :tokens], biases.repeat(PAGE_TOKENS, axis=-1))
 
     def rotated_back(self, sums: np.ndarray) -> np.ndarray:
-        return pages.rotated_back(sums, self.flips)
+        return pages.unflipped(transform(sums), self.flips)
 
 
 class RegionReader(Reader):

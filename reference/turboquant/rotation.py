@@ -90,6 +90,12 @@ def rotate(x: np.ndarray, flips: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     return _mix_groups(within.reshape(*x.shape[:-1], x.shape[-1] // GROUP, GROUP)).reshape(x.shape)
 
 
+def transform_levels(x: np.ndarray) -> np.ndarray:
+    """`rotate` without signs, for small integers, whose sums are exact in any order."""
+    groups = x.reshape(*x.shape[:-1], x.shape[-1] // GROUP, GROUP)
+    return _mix_groups(hadamard(groups)).reshape(x.shape)
+
+
 def transform(x: np.ndarray) -> np.ndarray:
     """The rotation without its signs, in float32. It is its own transpose."""
     groups = x.reshape(*x.shape[:-1], x.shape[-1] // GROUP, GROUP)

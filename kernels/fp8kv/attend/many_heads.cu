@@ -13,40 +13,20 @@ constexpr int DECODED = 3, WEIGHED = 2;  // tiles in each state that shared memo
 enum Role { FETCHER, DECODER, SCORER, ADDER, ROLES = ADDER + 2 };
 static_assert(CODE_DIMS == 448 && ROPE_DIMS == 64 && HEADS == 64 && TEAMS == 1, "the roles are cut to these sizes");
 
-// BF16, in swizzled chunks.
-template <int ROWS> struct alignas(1024) Matrix {
-  u8 chunks[CHUNKS][ROWS * CHUNK_BYTES];
-
-  DEVICE HalfPiece& piece(int row, int chunk, int number) {
-    return *reinterpret_cast<HalfPiece*>(chunks[chunk] + swizzled_offset(row, number));
-  }
-  DEVICE u64 step(int number) const {
-    return describe_rows(shared_address(this)) + number / 4 * sizeof(chunks[0]) / 16 + number % 4 * 2;
-  }
-};
-
 // A scorer's registers, for the two adders that have its place in their groups.
 struct Weights {
   Vector<u32, 4> operands[STEPS][GROUP_THREADS];
   float2 shrinks[HEADS / 2];
 };
 
-// The barriers of COUNT buffers that the tiles use in turn.
-template <int COUNT> struct Turns {
-  Ring ring;
-
-  DEVICE void init(int filling_groups, int draining_groups) {
-    ring.init(COUNT, ROLES * GROUP_THREADS, filling_groups * GROUP_THREADS, draining_groups * GROUP_THREADS);
-  }
-  DEVICE void wait_for_room(u32 tile) { ring.wait_until_free({int(tile % COUNT), tile / COUNT % 2}); }
-  DEVICE void wait_for(u32 tile) { ring.wait_until_filled({int(tile % COUNT), tile / COUNT % 2}); }
-  DEVICE void publish(u32 tile) { ring.filled[tile % COUNT].arrive(); }
-  DEVICE void release(u32 tile) { ring.drained[tile % COUNT].arrive(); }
-};
+// Every thread of a group arrives.
+template <int COUNT> DEVICE void init(Turns<COUNT>& turns, int filling_groups, int draining_groups) {
+  turns.init(COUNT, ROLES * GROUP_THREADS, filling_groups * GROUP_THREADS, draining_groups * GROUP_THREADS);
+}
 
 struct Buffers {
-  Matrix<HEADS> queries;
-  Matrix<TILE_ROWS> decoded[DECODED];
+  Matrix<HEADS, HEAD_DIMS> queries;
+  Matrix<TILE_ROWS, HEAD_DIMS> decoded[DECODED];
   Stored stored[STAGES];
   Weights weights[WEIGHED];
 };
@@ -74,7 +54,7 @@ DEVICE void fetch_tiles(Shared& shared, const Job& job, const Locator& locator, 
     fetcher.find(locator, tile);
     shared.stored.wait_for_room(tile);
     fetcher.fetch(shared.buffers.stored[tile % STAGES], job, tile);
-    arrive_after_copies(shared.stored.ring.filled[tile % STAGES]);
+    arrive_after_copies(shared.stored.filled[tile % STAGES]);
     shared.stored.publish(tile);
   }
 }
@@ -100,11 +80,12 @@ DEVICE void decode_tiles(Shared& shared, int tiles) {
       if (chunk + 1 < CODE_SLICES) next = codes[4 * (chunk + 1)];
       if (chunk + 1 < CODE_SLICES && UE8M0) next_scale = stored.scale(row, chunk + 1);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) decoded.piece(row, chunk, 2 * lane_t() + i) = decode_piece(own.at[i], scale);
+      for (int i = 0; i < 2; ++i)
+        decoded.piece<HalfPiece>(row, chunk, 2 * lane_t() + i) = decode_piece(own.at[i], scale);
     }
     const auto rope = reinterpret_cast<const TwoPieces<HalfPiece>*>(stored.units[row] + Stored::CODE_UNITS)[lane_t()];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) decoded.piece(row, CODE_SLICES, 2 * lane_t() + i) = rope.at[i];
+    for (int i = 0; i < 2; ++i) decoded.piece<HalfPiece>(row, CODE_SLICES, 2 * lane_t() + i) = rope.at[i];
     shared.stored.release(tile);
     show_to_wgmma();
     shared.decoded.publish(tile);
@@ -121,7 +102,7 @@ DEVICE void score_tiles(Shared& shared, float factor, int tiles, Tally (&tallies
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 4 * CHUNKS; ++step) {
-      wgmma_from_shared(products, shared.buffers.queries.step(step), keys.step(step), step > 0);
+      wgmma_from_shared<BF16>(products, shared.buffers.queries.step(step), keys.step(step), step > 0);
       if (step == 2 * CHUNKS && tile > 0) shared.weighed.publish(tile - 1);
     }
     wgmma_commit();
@@ -176,7 +157,7 @@ DEVICE void add_tiles(Shared& shared, int tiles, int half, float (&sums)[2][QUAR
 }
 
 // The adders have nothing else to do at first.
-DEVICE void copy_queries(Matrix<HEADS>& queries, const Job& job) {
+DEVICE void copy_queries(Matrix<HEADS, HEAD_DIMS>& queries, const Job& job) {
   constexpr int PIECES = HEAD_DIMS / PIECE;
   const u8* rows = reinterpret_cast<const u8*>(job.call.queries + job.output_row(0) * HEAD_DIMS);
   const u32 adder = threadIdx.x - ADDER * GROUP_THREADS, piece = adder % PIECES;
@@ -202,9 +183,9 @@ extern "C" __global__ void __launch_bounds__(ROLES * GROUP_THREADS, 1)
   let_next_kernel_start();
   const Job job(call, 0);
   const int role = warp_id() / GROUP_WARPS;
-  shared.stored.init(2, 1);  // the fetchers count twice, once for their copies
-  shared.decoded.init(1, 2);
-  shared.weighed.init(1, 2);
+  init(shared.stored, 2, 1);  // the fetchers count twice, once for their copies
+  init(shared.decoded, 1, 2);
+  init(shared.weighed, 1, 2);
   if (threadIdx.x == 0) shared.queries_landed.init(2 * GROUP_THREADS);
   Locator locator(job);
   __syncthreads();

@@ -11,12 +11,6 @@ DEVICE int column_of(int query, int lane = lane_id()) { return query / 2 * 8 + l
 
 DEVICE u32 tiles_of(const Queries& queries) { return ceil_div(u32(queries.tokens) * HEAD_GROUP, ROWS); }
 
-// In this order, because `finish` reads the lengths before its own wait.
-DEVICE void wait_then_let_finish_start() {
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
-}
-
 struct Steps {
   int first, end, stride;
 

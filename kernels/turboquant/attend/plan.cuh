@@ -3,7 +3,13 @@
 #include "turboquant/cache.cuh"
 
 // The steps that the splits share, for a query that sees this many tokens.
-DEVICE int steps_at(int length) { return HAS_PAGES ? pages_at(length) : ceil_div(length, IS_PLAIN ? 16 : PAGE_TOKENS); }
+DEVICE int steps_at(int length) { return STEPS_ARE_PAGES ? pages_at(length) : ceil_div(length, STEP_TOKENS); }
+
+// In this order, because `finish` reads the lengths before its own wait.
+DEVICE void wait_then_let_finish_start() {
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+}
 
 // [request][token][head][WIDTH]. If causal, they belong to the tokens of the latest append.
 struct Queries {

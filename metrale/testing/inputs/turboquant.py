@@ -66,7 +66,7 @@ def decode(draw: Draw) -> Call:
 
 
 def attend(draw: Draw) -> Call:
-    tokens, group = draw.pick("tokens", 1, 1, 1, 3, 18), draw.pick("group", 1, 3, 4)
+    tokens, group = draw.pick("tokens", 1, 1, 1, 3, 18, 90), draw.pick("group", 1, 3, 4)
     into = held(draw, tokens)
     q = draw.floats((into.batch, tokens, into.kv_heads * group, into.head_dim), into.dtype)
     chunk = _chunk(draw, into, tokens)

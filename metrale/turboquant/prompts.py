@@ -1,0 +1,95 @@
+"""The launches of attention for many queries, kernels/turboquant/prompt."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from .. import runtime
+from ..arrays import KERNEL_TYPE
+from ..attention import PARTS, RESULTS
+from ..reference.gpu import ceil_div, round_up
+from ..reference.turboquant import PromptPlan
+from ..reference.turboquant.layout import PLAIN, SIDES
+from ..reference.turboquant.plans import PROMPT_ROWS
+from . import kernels
+from .cache import Cache
+from .kernels import CACHE, CHUNK, DECODED, PLAN, QUERIES, Attention, Site
+
+SOURCE = "turboquant/prompt/kernel.cu"
+
+_CALL = f"128s128s{DECODED}{CACHE}{CHUNK}{QUERIES}{PLAN}{PARTS}{RESULTS}"
+_THREADS, _BOX_COLUMNS, _BUFFERS, _BARRIER_BYTES = 384, 64, 4, 1024
+
+
+def defines(
+    site: Site, cut: PromptPlan, group: int, output: np.dtype, negates: bool
+) -> dict[str, object]:
+    return _step_defines(site, cut) | {
+        "HEAD_GROUP": group,
+        "IS_SPLIT": int(cut.splits > 1),
+        "NEGATES": int(negates),
+        "OUTPUT": KERNEL_TYPE[output],
+        "HEAD_DIM": site.layout.head_dim,
+        "SHARED_BYTES": _shared_bytes(site, cut),
+    }
+
+
+def _step_defines(site: Site, cut: PromptPlan) -> dict[str, object]:
+    steps = {"STEPS_ARE_PAGES": 0, "STEP_TOKENS": cut.tile_tokens, "HAS_ROUNDS": 0}
+    return kernels.defines(site) | steps
+
+
+def _shared_bytes(site: Site, cut: PromptPlan) -> int:
+    rows = PROMPT_ROWS + _BUFFERS * cut.tile_tokens
+    return 2 * rows * round_up(site.layout.width, _BOX_COLUMNS) + _BARRIER_BYTES
+
+
+@lru_cache(maxsize=4096)
+def attention(
+    site: Site, cut: PromptPlan, tokens: int, group: int, output: np.dtype, negates: bool
+) -> Attention:
+    streams = site.layout.batch * site.layout.kv_heads
+    jobs = streams * ceil_div(tokens * group, PROMPT_ROWS) * cut.splits
+    attend = runtime.Launch(
+        runtime.kernel(
+            SOURCE, "attend", _CALL, site.device, **defines(site, cut, group, output, negates)
+        ),
+        # Requests of any lengths are balanced best by the GPU, but blocks that stay are quicker.
+        min(jobs, site.gpu.sms) if site.layout.batch == 1 else jobs,
+        _THREADS,
+        shared_bytes=_shared_bytes(site, cut),
+        dependent=True,
+    )
+    if cut.splits == 1:
+        return Attention(attend, None, (1, 0, 1), 0, 0)
+    finish = kernels.finish(site, _step_defines(site, cut), tokens * group, cut.join_lanes)
+    return Attention(attend, finish, (cut.splits, 0, 1), 0, cut.splits)
+
+
+class Settled:
+    """A cache's keys and values as 16-bit rows: its own, or a workspace to decode them into."""
+
+    def __init__(self, cache: Cache, site: Site, cut: PromptPlan, longest: int) -> None:
+        layout, self._cache = site.layout, cache
+        is_own = layout.bits == PLAIN and layout.capacity > 0  # a tensor map needs an address
+        # Few sizes, so that the pieces of a long prompt reuse the pool's memory.
+        rounded = 1 << (longest - 1).bit_length()
+        positions = layout.capacity if is_own else max(min(rounded, layout.capacity), 1)
+        shape = layout.batch * layout.kv_heads, positions, layout.width
+        self._sides = [
+            cache._storage[side]
+            if is_own
+            else runtime.empty(shape, site.dtype, site.device, workspace=side)
+            for side in SIDES
+        ]
+        self._decode = None if layout.bits == PLAIN else kernels.decode(site, positions, site.dtype)
+        self._rows = *(side.data.ptr for side in self._sides), positions, layout.width
+        pitch, box = 2 * layout.width, (_BOX_COLUMNS, cut.tile_tokens, 1)
+        boxes = runtime.Boxes(2, shape[::-1], (pitch, pitch * positions), box, True)
+        self._maps = [runtime.tensor_maps_of(boxes)(address) for address in self._rows[:2]]
+
+    def filled(self) -> tuple:
+        """The first fields of the kernel's Call, for the tokens that the cache now holds."""
+        if self._decode:
+            self._decode(self._cache._argument, *self._rows)
+        return *self._maps, *self._rows
