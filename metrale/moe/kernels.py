@@ -28,7 +28,7 @@ _PARAMETERS = {
     "make_groups": f"{_INDICES} {_GROUP_LIST} i i",
     "weighted_sum": f"P P {_EXPERT_IDS} P P i",
 }
-_WIDTH_STEP = 32
+_WIDTH_STEP = 16
 NO_IDS = (0, 0, 0, 0, 0, 0)
 
 

@@ -41,7 +41,7 @@ template <class Activation, class Stored, int MOST_TOKENS, int GROUPS, int TILES
   static constexpr int TOKENS = MOST_TOKENS, TOKEN_TILES = TOKENS / MMA_COLUMNS, WARP_TILES = TILES_OF_WARP;
   static constexpr int WARPS = GROUPS * GROUP_WARPS, MULTIPLIERS = WARPS * WARP, THREADS = MULTIPLIERS + GROUP_THREADS;
   static constexpr int WARP_ROWS = WARP_TILES * TILE_ROWS, ROWS = WARPS * WARP_ROWS;
-  static constexpr int WIDTH_STEP = 32;
+  static constexpr int WIDTH_STEP = 16;
   static constexpr int HEAD_CHUNKS = 512 / ROWS + 1;  // more would delay the kernel that is ending
   template <int TILES> using Sums = float[WARP_TILES][TILES][4];
 
@@ -178,7 +178,7 @@ template <class Activation, class Stored, int MOST_TOKENS, int GROUPS, int TILES
     for (bool is_last = false; !is_last;) {
       const Job current = job;
       const auto loaded = finisher.load(current, warp);
-      with_width<Schedule::VARIES_WIDTH ? WIDTH_STEP : TOKENS>(current.tokens, [&](auto& sums) {
+      with_width<Schedule::VARIES_WIDTH ? 2 * WIDTH_STEP : TOKENS>(current.tokens, [&](auto& sums) {
         multiply<Schedule::VARIES_WIDTH ? 1 : 2>(sums, lane, at);
         is_last = !schedule.next(job);
         finisher.finish(sums, loaded, current, is_last, warp);
@@ -186,13 +186,14 @@ template <class Activation, class Stored, int MOST_TOKENS, int GROUPS, int TILES
     }
   }
 
-  // Calls use(zeroed sums) for the first width from WIDTH on that holds the tokens.
+  // Calls use(zeroed sums) for the first width from WIDTH on that holds the tokens. With more widths than these,
+  // the compiler runs out of registers and waits for each wgmma.
   template <int WIDTH, class Use> DEVICE static void with_width(int tokens, Use use) {
     if (WIDTH == TOKENS || tokens <= WIDTH) {
       Sums<WIDTH / MMA_COLUMNS> sums = {};
       use(sums);
     } else if constexpr (WIDTH < TOKENS) {
-      with_width<WIDTH + WIDTH_STEP>(tokens, use);
+      with_width<WIDTH + (WIDTH < 96 ? 2 : 1) * WIDTH_STEP>(tokens, use);
     }
   }
 
