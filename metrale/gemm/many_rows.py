@@ -33,8 +33,9 @@ def prepare(product: Product, plan: ManyRows) -> Multiply:
     m, n, k, device, gpu = product.m, product.n, product.k, product.device, product.gpu
     sharers = 2 if plan.teamwork == Teamwork.SHARE_X else 1
     token_blocks = ceil_div(m, plan.tokens)
-    teams = min(token_blocks * ceil_div(n, plan.rows * sharers), gpu.sms // sharers)
     stages, shared_bytes = _ring(product, plan)
+    resident = gpu.sms * (gpu.shared_bytes(1) // shared_bytes)
+    teams = min(token_blocks * ceil_div(n, plan.rows * sharers), resident // sharers)
     launch = runtime.Launch(
         runtime.kernel(SOURCE, "many_rows", _PARAMETERS, device, **defines(product, plan)),
         (sharers * plan.splits, teams),
@@ -103,10 +104,9 @@ def _ring(product: Product, plan: ManyRows) -> tuple[int, int]:
     whole, half = (product.gpu.shared_bytes(blocks) for blocks in (1, 2))
     alone, beside_next = (stages_within(room - patch, product, plan) for room in (whole, half))
     # A short kernel gains from leaving room for the next one to start, if its ring stays deep.
-    is_short = (
-        plan.patches(product.m, product.n) <= product.gpu.sms
-        and product.k <= _SHORT_K * plan.splits
-    )
-    if _is_small(plan) and is_short and beside_next >= 5 and patch:
+    # With more patches than SMs, a second block of its own hides the first one's waits.
+    is_short = product.k <= _SHORT_K * plan.splits
+    has_rounds = plan.patches(product.m, product.n) > product.gpu.sms
+    if _is_small(plan) and (is_short or has_rounds) and beside_next >= 5 and patch:
         return beside_next, half
     return alone, whole
