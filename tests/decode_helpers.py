@@ -63,6 +63,14 @@ def layer_case(gpu, batch, prompt, inner, bits, is_nvfp4, dtype, device):
     return results
 
 
+def fused_rope_case(device):
+    block = decode.Attention(**quantized(attention_weights(1024, 4, 2, 64, False))).to(device)
+    cache = turboquant.Cache(1, 2, 64, 3, bits=16, device=device)
+    rope = [on(device, gaussian(i, 3, 32, dtype=F32, sigma=0.7)) for i in range(2)]
+    steps = (on(device, gaussian(seed, 1, 1024)) for seed in range(3))
+    return [decode.attention(x, block, cache, rope=rope) for x in steps]
+
+
 def stages_case(dtype, device):
     def given(seed, *shape):
         return on(device, wild(seed, *shape, dtype=dtype, exponents=(-6, 3)))
@@ -83,6 +91,7 @@ def stages_case(dtype, device):
 
 DIGEST_CASES = {
     **{f"decode/stages/{dtype}": partial(stages_case, dtype) for dtype in (BF16, F16)},
+    "decode/fused rope": fused_rope_case,
     "decode/layer/one": partial(layer_case, H100, 1, 70, 352, 4, True, BF16),
     "decode/layer/sixteen": partial(layer_case, H100, 16, 2, 4112, 16, True, F16),
     "decode/layer/plain": partial(layer_case, H100, 3, 7, 100, 16, False, BF16),
@@ -93,11 +102,12 @@ DIGEST_CASES = {
 def variants(gpu):
     yield kernels.variant("values", BF16, gpu, PIECE=8)
     yield kernels.variant("sample", F16, gpu)
-    yield kernels.heads_variant(71, BF16, gpu, None)
+    yield kernels.heads_variant(71, BF16, gpu, None, False)
     plain = turboquant.Cache(1, 1, 64, 8, bits=16)._layout
-    yield kernels.heads_variant(64, F16, gpu, Site(plain, F16, 0, gpu))
+    yield kernels.heads_variant(64, F16, gpu, Site(plain, F16, 0, gpu), True)
     yield kernels.variant("norm", BF16, gpu, NORM_COLUMNS=9000, NORM_SHARES=16, WEIGHT="float")
-    for fusion in Fusion(False, "ADDED"), Fusion(gpu.is_hopper, "GATED"):
+    fusions = [Fusion(False, "ADDED"), Fusion(gpu.is_hopper, "GATED")]
+    for fusion in fusions + [Fusion(True, "APPENDED")] * gpu.is_hopper:
         product, cut = Product(1, 64, 64, BF16, None, 0, gpu, fusion), plan(1, 64, 64, gpu=gpu)
         yield from few_rows_variants(product, cut)
 

@@ -3,11 +3,20 @@
 import numpy as np
 import pytest
 from decode_helpers import attention_weights, gains, mlp_weights, quantized
-from helpers import as_float64, assert_same_bytes, gaussian, host, on, relative_error
+from helpers import (
+    as_float64,
+    assert_all_same,
+    assert_same_bytes,
+    gaussian,
+    host,
+    on,
+    relative_error,
+)
 from hypothesis import given
 from hypothesis import strategies as st
+from turboquant_helpers import stored
 
-from metrale import decode, turboquant
+from metrale import decode, gemm, nvfp4, turboquant
 from metrale.reference.floats import BF16, F16, F32
 
 ROUNDING = 2.0**-8
@@ -173,10 +182,45 @@ def test_one_token_with_its_norm_inside_the_product(hidden, dtype, is_nvfp4):
     assert_same_bytes(decode.mlp(on("cuda", x), block.to("cuda")), decode.mlp(x, block))
 
 
+@pytest.mark.parametrize(
+    ("hidden", "heads", "head_dim", "has_rope", "is_nvfp4", "dtype"),
+    [
+        (64, 2, 32, True, False, BF16),
+        (592, 6, 96, True, True, F16),
+        (2048, 16, 128, True, True, BF16),
+        (4112, 4, 64, False, False, BF16),
+    ],
+)
+def test_rope_inside_the_product_gives_the_stages_bytes(
+    device, hidden, heads, head_dim, has_rope, is_nvfp4, dtype
+):
+    weights = attention_weights(hidden, heads, 2, head_dim, has_extras=False)
+    weights = quantized(weights) if is_nvfp4 else weights
+    block = decode.Attention(**weights).to(device)
+    qkv = (nvfp4.concatenate if is_nvfp4 else np.concatenate)([weights[key] for key in "qkv"])
+    cache, staged = (
+        turboquant.Cache(1, 2, head_dim, 5, bits=16, device=d) for d in (device, "cpu")
+    )
+    rope, host_rope = (
+        decode.rope_tables(5, head_dim, device=d) if has_rope else None for d in (device, "cpu")
+    )
+    for seed, tokens in enumerate([1, 3, 1]):
+        x, starts = gaussian(seed, 1, tokens, hidden, dtype=dtype), staged.lengths
+        product = gemm.linear(decode.rms_norm(x, weights["norm"]), qkv)
+        options = {"rope": host_rope, "starts": starts} if has_rope else {}
+        q, k, v = decode.split_heads(product, heads, 2, **options)
+        attended = turboquant.attend(q, staged, k=k, v=v).reshape(1, tokens, -1)
+        y = decode.attention(on(device, x), block, cache, rope=rope, residual=None)
+        assert_same_bytes(y, gemm.linear(attended, weights["o"]))
+    assert_all_same(stored(cache), stored(staged))
+
+
 @pytest.mark.gpu
-def test_replayed_steps_stop_at_the_capacity(cp):
-    block, x = decode.Attention(**attention_weights(64, 5, 1, 32)), gaussian(0, 2, 64)
-    twin, cache = (turboquant.Cache(2, 1, 32, 4, bits=16, device=d) for d in ("cpu", "cuda"))
+@pytest.mark.parametrize(("batch", "has_extras"), [(2, True), (1, False)])
+def test_replayed_steps_stop_at_the_capacity(cp, batch, has_extras):
+    block = decode.Attention(**attention_weights(64, 5, 1, 32, has_extras))
+    x = gaussian(0, batch, 64)
+    twin, cache = (turboquant.Cache(batch, 1, 32, 4, bits=16, device=d) for d in ("cpu", "cuda"))
     rope, moved = decode.rope_tables(4, 32), block.to("cuda")
     given, tables = on("cuda", x), [on("cuda", table) for table in rope]
     with cp.cuda.Stream() as stream:
@@ -189,9 +233,9 @@ def test_replayed_steps_stop_at_the_capacity(cp):
             graph.launch()
             assert_same_bytes(y, decode.attention(x, block, twin, rope=rope))
         graph.launch()
-        with pytest.raises(ValueError, match="request 0, 1 was dropped"):
+        with pytest.raises(ValueError, match=r"request 0(, 1)? was dropped"):
             _ = cache.lengths
-        assert cache.lengths.tolist() == [4, 4]
+        assert cache.lengths.tolist() == [4] * batch
         for found, expected in zip(cache.decode(), twin.decode(), strict=True):
             assert_same_bytes(found, expected)
 

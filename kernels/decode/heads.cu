@@ -1,7 +1,8 @@
 // Splits a fused product into queries, keys and values, and gives the first two their norm and their RoPE.
 // A warp takes one head of one token. A lane holds the dimensions i and i + HALF, which turn together.
-// If it APPENDS, the keys and values go straight into a plain cache.
+// If it APPENDS, the keys and values go straight into a plain cache. If IS_IN_RUNS, the product is as rope.cuh says.
 #include "decode/norm.cuh"
+#include "decode/rope.cuh"
 #if APPENDS
 #include "turboquant/cache.cuh"
 #endif
@@ -11,31 +12,32 @@ constexpr int HALF = ceil_div(HEAD_DIM, 2), PAIRS = ceil_div(HALF, WARP), WARPS 
 struct Heads {
   const ELEMENT* fused;  // [request][token][heads + 2 kv_heads][HEAD_DIM]
   ELEMENT* outputs[3];
-  const float* gains[2];         // of the queries' norm and the keys'; may be null
-  const float *cosines, *sines;  // [positions][HALF]; may be null
-  const int* starts;             // each request's first position, `start_stride` apart
-  int start_stride, positions, request_blocks, tokens, heads, kv_heads;
+  const float* gains[2];  // of the queries' norm and the keys'; may be null
+  RopeTables rope;
+  const int* starts;  // each request's first position, `start_stride` apart
+  int start_stride, request_blocks, tokens, heads, kv_heads;
   float eps;
 };
 
 DEVICE int dimension(int pair, int side) { return pair * WARP + lane_id() + side * HALF; }
 DEVICE bool exists(int pair, int side) { return dimension(pair, 0) < HALF && dimension(pair, side) < HEAD_DIM; }
 
-struct Angles {
-  float cosines[PAIRS], sines[PAIRS];
+DEVICE u32 place_of(u32 dimension) {
+  const u32 low = dimension % HALF;
+  return IS_IN_RUNS ? low + (low / ROPE_RUN + dimension / HALF) * ROPE_RUN : dimension;
+}
 
-  DEVICE void load(const Heads& call, i64 position) {
+struct Angles {
+  Angle at[PAIRS];
+
+  DEVICE void load(const RopeTables& rope, i64 position) {
 #pragma unroll
-    for (int pair = 0; pair < PAIRS; ++pair) {
-      const bool is_known = u64(position) < call.positions && exists(pair, 0);
-      cosines[pair] = is_known ? call.cosines[position * HALF + dimension(pair, 0)] : __uint_as_float(~0u);
-      sines[pair] = is_known ? call.sines[position * HALF + dimension(pair, 0)] : 0.f;
-    }
+    for (int pair = 0; pair < PAIRS; ++pair) at[pair] = rope.at(position, dimension(pair, 0), HALF);
   }
 
-  static DEVICE void prefetch(const Heads& call, i64 position) {
-    const float* table = lane_id() < 16 ? call.cosines : call.sines;
-    if (u64(position) < call.positions) prefetch_line(table + position * HALF + lane_id() % 16 * HALF / 16);
+  static DEVICE void prefetch(const RopeTables& rope, i64 position) {
+    const float* table = lane_id() < 16 ? rope.cosines : rope.sines;
+    if (u64(position) < rope.positions) prefetch_line(table + position * HALF + lane_id() % 16 * HALF / 16);
   }
 };
 
@@ -60,8 +62,8 @@ struct Head {
 #pragma unroll
     for (int pair = 0; pair < PAIRS; ++pair) {
       const auto [low, high] = values[pair];
-      const float cosine = angles.cosines[pair], sine = angles.sines[pair];
-      values[pair][0] = low * cosine - high * sine, values[pair][1] = high * cosine + low * sine;
+      values[pair][0] = angles.at[pair].turned(low, high, false);
+      values[pair][1] = angles.at[pair].turned(high, low, true);
     }
   }
 };
@@ -79,17 +81,17 @@ extern "C" __global__ void split_heads(const __grid_constant__ Heads call
   const int index = kind ? (number - call.heads) % call.kv_heads : number;
   const i64 row = i64(request) * call.tokens + token;
   const float* const gains = kind < 2 ? call.gains[kind] : nullptr;
-  const bool turns = kind < 2 && call.cosines;
+  const bool turns = kind < 2 && call.rope.cosines;
   auto read_position = [&] { return turns ? i64(__ldcg(call.starts + i64(request) * call.start_stride)) + token : 0; };
   const i64 guess = read_position();  // it has seldom changed by the end of the wait
-  if (turns) Angles::prefetch(call, guess);
+  if (turns) Angles::prefetch(call.rope, guess);
   wait_for_earlier_kernels();
 
   Head head = {};
   Angles angles;
   const ELEMENT* const source = call.fused + (row * all_heads + number) * HEAD_DIM;
-  head.for_each_value([&](float& value, int at) { value = to_float(source[at]); });
-  if (turns) angles.load(call, guess);
+  head.for_each_value([&](float& value, int at) { value = to_float(source[place_of(at)]); });
+  if (turns) angles.load(call.rope, guess);
   ELEMENT* target = call.outputs[kind] + (row * (kind ? call.kv_heads : call.heads) + index) * HEAD_DIM;
 #if APPENDS
   const Chunk<ELEMENT> chunk = {{}, nullptr, call.tokens};
@@ -100,7 +102,7 @@ extern "C" __global__ void split_heads(const __grid_constant__ Heads call
 #else
   const i64 position = read_position();
 #endif
-  if (turns && position != guess) angles.load(call, position);
+  if (turns && position != guess) angles.load(call.rope, position);
   if (gains) head.normalize(gains, call.eps);
   if (turns) head.turn(angles);
   if (own == wanted) head.for_each_value([&](float value, int at) { target[at] = round_to<ELEMENT>(value); });

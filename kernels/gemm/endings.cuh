@@ -2,7 +2,7 @@
 #pragma once
 #include "common/exponential.cuh"
 
-enum Ending { AS_IT_IS, ADDED, GATED };
+enum Ending { AS_IT_IS, ADDED, GATED, APPENDED };
 
 template <class Half> DEVICE Half added(Half value, float factor, Half residual) {
   return round_to<Half>(to_float(value) * factor + to_float(residual));

@@ -4,6 +4,7 @@
 // plain cache; QJL selects the region format. MAGNITUDES holds the positive levels, a byte each from the smallest.
 #pragma once
 #include "common/pipeline.cuh"
+#include "turboquant/requests.cuh"
 
 using Half = ELEMENT;
 
@@ -19,17 +20,6 @@ DEVICE float level_of(int code) {
   const float magnitude = u8(u64(MAGNITUDES) >> 8 * (code < POSITIVE ? POSITIVE - 1 - code : code - POSITIVE));
   return code < POSITIVE ? -magnitude : magnitude;
 }
-
-// The tokens from `before` to `length` came with the latest append.
-struct alignas(8) Span { int length, before; };
-
-enum Fault { NO_FAULT, OVERFLOWED, BAD_COUNT };
-
-struct Request {
-  Span span;
-  u32 readers;  // the blocks of the running append that have read the length
-  Fault fault;
-};
 
 enum Side { KEYS, VALUES };
 
@@ -99,32 +89,28 @@ struct ExactRows {
   }
 };
 
-// A block's view of an append. The last block to read a request's old length writes the new one.
+// A block's part in an append, for which its first thread reads the length.
 class Reservation {
   Request& request;
-  u32 ticket = ~0u, last_ticket;
-  Fault fault;
+  const u32 blocks;
+  Growth growth;
 
  public:
   Span span;
 
   template <class Float>
   DEVICE Reservation(const Cache& cache, const Chunk<Float>& chunk, int index, u32 blocks)
-      : request(cache.requests[index]), last_ticket(blocks - 1) {
+      : request(cache.requests[index]), blocks(blocks) {
     __shared__ Span agreed;
     if (threadIdx.x == 0) {
-      const int before = request.span.length, count = chunk.counts ? chunk.counts[index] : chunk.tokens;
-      fault = u32(count) > chunk.tokens ? BAD_COUNT : count > cache.capacity - before ? OVERFLOWED : NO_FAULT;
-      agreed = {fault ? before : before + count, before};
+      const int count = chunk.counts ? chunk.counts[index] : chunk.tokens;
+      growth.measure(request.span.length, count, chunk.tokens, cache.capacity);
+      agreed = growth.span;
     }
     __syncthreads();
-    span = agreed;
-    if (threadIdx.x == 0) ticket = atomicInc(&request.readers, last_ticket);
+    growth.span = span = agreed;
+    if (threadIdx.x == 0) growth.report(request, blocks);
   }
 
-  DEVICE ~Reservation() {
-    if (ticket != last_ticket) return;
-    request.span = span;
-    if (fault) request.fault = fault;
-  }
+  DEVICE ~Reservation() { growth.settle(request, blocks); }
 };

@@ -9,6 +9,8 @@ import numpy as np
 from .. import arrays, turboquant
 from ..arrays import FLOATS, Array, Device
 from ..attention import checked_scale
+from ..gemm import fused
+from ..gemm.fused import RUN
 from ..nvfp4 import Tensor
 from ..reference.floats import BF16, F16, F32
 from ..turboquant.attention import attend_checked
@@ -65,8 +67,9 @@ class _Block:
             residual = checks.operand(f"{operation}: residual", chosen, (x.dtype,), x.shape, device)
         return x, residual, arrays.checked_out(f"{operation}: out", out, x.shape, x.dtype, device)
 
-    def _widened(self, x: Array, *, is_gated: bool = False) -> Array:
-        return self._first(x, Norm(self._vectors["norm"], self.eps), is_gated=is_gated)
+    @property
+    def _norm(self) -> Norm:
+        return Norm(self._vectors["norm"], self.eps)
 
     def _finished(self, inner: Array, residual: Array, out: Array) -> Array:
         if residual is not None:
@@ -120,6 +123,10 @@ class Attention(_Block):
         arrays.require_shape(f"{name}: k", k.shape, (len(k), hidden))
         v, o = matrix(f"{name}: v", v, k.shape), matrix(f"{name}: o", o, (hidden, width))
         qkv = Projection.fused(name, {"q": (q, q_bias), "k": (k, k_bias), "v": (v, v_bias)})
+        # The product can do RoPE itself if each warp has whole pairs, and needs no others.
+        self._is_in_runs = self.head_dim % (2 * RUN) == 0 and q_norm is None and k_norm is None
+        if self._is_in_runs:
+            qkv = qkv.interleaved(self.head_dim)
         super().__init__(norm, qkv, Projection.fused(name, {"o": (o, o_bias)}), eps, factor)
         for key, value in ("q_norm", q_norm), ("k_norm", k_norm):
             self._vectors[key] = vector(f"{name}: {key}", value, self.head_dim)
@@ -150,7 +157,7 @@ class Mlp(_Block):
         down = matrix(f"{name}: down", down, gate.shape[::-1])
         both = Projection.fused(name, {"gate": (gate, gate_bias), "up": (up, up_bias)})
         last = Projection.fused(name, {"down": (down, down_bias)})
-        super().__init__(norm, both.interleaved(), last, eps, factor)
+        super().__init__(norm, both.interleaved(2 * len(gate)), last, eps, factor)
 
 
 def attention(
@@ -190,14 +197,21 @@ def attention(
 
     width = block.heads * block.head_dim
     checks.require_few(f"{name}: q, k and v", x.size // block.hidden * len(block._first.weight))
-    qkv = block._widened(x if x.ndim == 3 else x[:, None])
     gains = block._vectors["q_norm"], block._vectors["k_norm"]
-    split = Heads(block.heads, block.kv_heads, *gains, block.eps, rope)
-    if split.can_append(qkv, cache):
-        q, chunk = split.appending(name, qkv, cache), None
-    else:
+    split = Heads(block.heads, block.kv_heads, *gains, block.eps, rope, block._is_in_runs)
+    rows, chunk = x if x.ndim == 3 else x[:, None], None
+    if not split.can_append(rows, cache):
+        qkv = block._first(rows, block._norm)
         q, k, v = split(qkv, None if rope is None else cache.device_lengths)
         chunk = cache._checked_chunk(name, k, v, None)
+    else:
+        lengths = cache._lengths_after(name, 1)
+        if block._is_in_runs and fused.abilities(rows, block._first.weight).norms:
+            qkv = block._first.appended(rows, block._norm, split.appending_fields(cache))
+            q = qkv[..., :width].reshape(1, 1, block.heads, block.head_dim)
+        else:
+            q = split.appending(block._first(rows, block._norm), cache)
+        cache._note(rows, lengths, rows.dtype)
     heads = attend_checked(q, cache, chunk, block.scale, upcoming=block._last.upcoming)[0]
     return block._finished(heads.reshape(*x.shape[:-1], width), residual, out)
 
@@ -206,7 +220,7 @@ def mlp(x: Array, block: Mlp, *, residual: Array | bool = True, out: Array = Non
     """down(silu(gate(n)) * up(n)) plus the residual, where n is the norm of x [..., hidden]."""
     _require("decode.mlp: block", block, Mlp)
     x, residual, out = block._checked("decode.mlp", x, residual, out)
-    return block._finished(block._widened(x, is_gated=True), residual, out)
+    return block._finished(block._first(x, block._norm, is_gated=True), residual, out)
 
 
 def from_head_major(

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from .. import arrays, reference, runtime
 from ..arrays import FLOATS, Array, Device
+from ..gemm.fused import RUN
 from ..reference.floats import F32
 from ..reference.gpu import ceil_div
-from ..reference.turboquant.layout import PLAIN
+from ..reference.turboquant.layout import PLAIN, SIDES
 from ..turboquant import Cache
 from . import checks, kernels
 
@@ -66,29 +67,42 @@ class Heads(NamedTuple):
     k_norm: Array
     eps: float
     rope: tuple[Array, Array] | None
+    is_in_runs: bool = False
+    """Whether a head's two halves alternate in qkv, in runs of RUN."""
 
     def __call__(self, qkv: Array, starts: Array) -> tuple[Array, Array, Array]:
         if arrays.device_of(qkv) is None:
-            return reference.decode.split_heads(qkv, starts=starts, **self._asdict())
+            options = self._asdict()
+            if options.pop("is_in_runs"):
+                runs = qkv.reshape(-1, self._head_dim(qkv) // (2 * RUN), 2, RUN)
+                qkv = runs.swapaxes(1, 2).reshape(qkv.shape)
+            return reference.decode.split_heads(qkv, starts=starts, **options)
         q, k, v = (self._empty(qkv, own) for own in (self.heads, self.kv_heads, self.kv_heads))
         if qkv.size:
             self._launch(arrays.dense(qkv), (q, k, v), starts)
         return q, k, v
 
     @staticmethod
-    def can_append(qkv: Array, cache: Cache) -> bool:
+    def can_append(x: Array, cache: Cache) -> bool:
         """One new token sees the whole cache, so attention needs nothing else of it."""
         layout = cache._layout
         is_as_stored = layout.bits == PLAIN and layout.width == layout.head_dim
-        is_one_token = cache._device is not None and qkv.shape[1] == 1
-        return is_as_stored and is_one_token and cache._dtype_for(qkv) == qkv.dtype
+        is_one_token = cache._device is not None and x.shape[1] == 1
+        return is_as_stored and is_one_token and cache._dtype_for(x) == x.dtype
 
-    def appending(self, operation: str, qkv: Array, cache: Cache) -> Array:
+    def appending(self, qkv: Array, cache: Cache) -> Array:
         """Returns q. The same kernel appends k and v."""
-        lengths, q = cache._lengths_after(operation, 1), self._empty(qkv, self.heads)
+        q = self._empty(qkv, self.heads)
         self._launch(qkv, (q, None, None), cache.device_lengths, cache)
-        cache._note(qkv, lengths, qkv.dtype)
         return q
+
+    def appending_fields(self, cache: Cache) -> tuple[int, ...]:
+        """Those of the kernels' Appending, for a product that does the same."""
+        stored = (cache._storage[name].data.ptr for name in ("requests", *SIDES))
+        return *self._tables(), *stored, self.heads, self.kv_heads, cache.head_dim, cache.capacity
+
+    def _tables(self) -> tuple[int, ...]:
+        return (*map(arrays.address, self.rope), len(self.rope[0])) if self.rope else (0, 0, 0)
 
     def _head_dim(self, qkv: Array) -> int:
         return qkv.shape[2] // (self.heads + 2 * self.kv_heads)
@@ -104,11 +118,13 @@ class Heads(NamedTuple):
         head_dim, site = self._head_dim(qkv), None if cache is None else cache._site(qkv.dtype)
         blocks = ceil_div(tokens * width // head_dim, kernels.HEADS_WARPS)
         gpu = runtime.gpu_of(device)
-        launch = kernels.heads(batch * blocks, head_dim, qkv.dtype, device, gpu, site)
-        operands = qkv, *outputs, self.q_norm, self.k_norm, *(self.rope or (None, None))
-        sizes = len(self.rope[0]) if self.rope else 0, blocks, tokens, self.heads, self.kv_heads
+        launch = kernels.heads(
+            batch * blocks, head_dim, qkv.dtype, device, gpu, site, self.is_in_runs
+        )
+        addresses = map(arrays.address, (qkv, *outputs, self.q_norm, self.k_norm))
+        sizes = blocks, tokens, self.heads, self.kv_heads
         stored = () if cache is None else (cache._argument,)
-        launch(*map(arrays.address, operands), *checks.strided(starts), *sizes, self.eps, *stored)
+        launch(*addresses, *self._tables(), *checks.strided(starts), *sizes, self.eps, *stored)
 
 
 def _gains(name: str, value: object, head_dim: int, device: Device) -> Array:

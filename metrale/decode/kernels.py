@@ -50,17 +50,33 @@ def norm(
     return _launch(chosen, "rms_norm", "P P P f", rows, 32 * warps, device)
 
 
-def heads_variant(head_dim: int, dtype: np.dtype, gpu: Gpu, cache: Site | None) -> Variant:
+def heads_variant(
+    head_dim: int, dtype: np.dtype, gpu: Gpu, cache: Site | None, is_in_runs: bool
+) -> Variant:
     stored = {} if cache is None else cache_defines(cache)
-    return variant("heads", dtype, gpu, HEAD_DIM=head_dim, APPENDS=int(bool(stored)), **stored)
+    return variant(
+        "heads",
+        dtype,
+        gpu,
+        HEAD_DIM=head_dim,
+        APPENDS=int(bool(stored)),
+        IS_IN_RUNS=int(is_in_runs),
+        **stored,
+    )
 
 
 @lru_cache(maxsize=4096)
 def heads(
-    blocks: int, head_dim: int, dtype: np.dtype, device: int, gpu: Gpu, cache: Site | None
+    blocks: int,
+    head_dim: int,
+    dtype: np.dtype,
+    device: int,
+    gpu: Gpu,
+    cache: Site | None,
+    is_in_runs: bool,
 ) -> runtime.Launch:
-    parameters = "9P6if" if cache is None else f"9P6if {CACHE}"
-    chosen = heads_variant(head_dim, dtype, gpu, cache)
+    parameters = "8PiP5if" if cache is None else f"8PiP5if {CACHE}"
+    chosen = heads_variant(head_dim, dtype, gpu, cache, is_in_runs)
     return _launch(chosen, "split_heads", parameters, blocks, 32 * HEADS_WARPS, device)
 
 

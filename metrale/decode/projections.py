@@ -8,7 +8,7 @@ import numpy as np
 from .. import arrays, gemm, nvfp4
 from ..arrays import FLOATS, HALVES, Array, Device
 from ..gemm import fused
-from ..gemm.fused import GATED_RUN, Operands
+from ..gemm.fused import RUN, Operands
 from ..gemm.product import Fusion
 from ..nvfp4 import Tensor
 from ..reference.floats import F32
@@ -59,10 +59,10 @@ class Projection(NamedTuple):
         join = nvfp4.concatenate if isinstance(weights[0], Tensor) else np.concatenate
         return cls(join(weights), bias)
 
-    def interleaved(self) -> "Projection":
-        """From all gates and then all ups, to runs of each in turn."""
-        w, run = self.weight, self._run
-        order = np.arange(len(w)).reshape(2, -1, run).swapaxes(0, 1).ravel()
+    def interleaved(self, period: int) -> "Projection":
+        """The two halves of each `period` rows become runs of each in turn."""
+        w, run = self.weight, run_of(period)
+        order = np.arange(len(w)).reshape(-1, 2, period // 2 // run, run).swapaxes(1, 2).ravel()
         if isinstance(w, Tensor):
             w = Tensor(w.codes[order], w.scales[order], w.global_scale[order], divides=w.divides)
         bias = None if self.bias is None else self.bias[order]
@@ -88,17 +88,17 @@ class Projection(NamedTuple):
 
     def __call__(self, x: Array, norm: Norm | None = None, *, is_gated: bool = False) -> Array:
         """The product of x or of its norm, and then the gate, for `interleaved` rows."""
-        can = fused.abilities(x, self.weight)
+        can, run = fused.abilities(x, self.weight), run_of(len(self.weight))
         if norm is not None and not can.norms:
             x, norm = stages.rms_norm(x, norm.gains, eps=norm.eps), None
-        ending = "GATED" if is_gated and can.ends and self._run == GATED_RUN else "AS_IT_IS"
+        ending = "GATED" if is_gated and can.ends and run == RUN else "AS_IT_IS"
         if can.ends:
             fusion = Fusion(norm is not None, ending)
             operands = Operands(gains=norm.gains, eps=norm.eps) if norm else Operands()
             y = fused.linear(x, self.weight, self.bias, fusion, operands)
         else:
             y = gemm.linear(x, self.weight, bias=self.bias)
-        return stages.gate(y, run=self._run) if is_gated and ending != "GATED" else y
+        return stages.gate(y, run=run) if is_gated and ending != "GATED" else y
 
     def added(self, x: Array, residual: Array, factor: float, out: Array) -> Array:
         if not fused.abilities(x, self.weight).ends:
@@ -107,10 +107,14 @@ class Projection(NamedTuple):
         operands = Operands(residual=residual, factor=factor)
         return fused.linear(x, self.weight, self.bias, fusion, operands, out)
 
-    @property
-    def _run(self) -> int:
-        width = len(self.weight) // 2
-        return width if width % GATED_RUN else GATED_RUN
+    def appended(self, x: Array, norm: Norm, appending: tuple[int, ...]) -> Array:
+        """The product that ends with RoPE and the append. Its result starts with the queries."""
+        operands = Operands(norm.gains, eps=norm.eps, appending=appending)
+        return fused.linear(x, self.weight, self.bias, Fusion(True, "APPENDED"), operands)
+
+
+def run_of(period: int) -> int:
+    return period // 2 if period % (2 * RUN) else RUN
 
 
 def matrix(name: str, value: object, shape: tuple[int, ...] | None = None) -> Matrix:

@@ -15,8 +15,9 @@ from .product import OUTPUT, Multiply, Product
 SOURCE = "gemm/few_rows/kernel.cu"
 SOURCES = "128s128sPP7i"
 """The kernels' Sources."""
-_PARAMETERS = f"{SOURCES} {OUTPUT} PPff"
-_NOTHING_FUSED = 0, 0, 0, 0
+_PARAMETERS = f"{SOURCES} {OUTPUT} PPff2Pi3P4i"
+NOT_APPENDING = (0,) * 10
+_NOTHING_FUSED = 0, 0, 0, 0, *NOT_APPENDING
 _KIB = 1024
 
 

@@ -10,9 +10,11 @@ from ..nvfp4.tensor import Tensor
 from ..reference import Gpu
 from ..reference.gemm import FewRows, plan
 from . import on_gpu
+from .few_rows import NOT_APPENDING
 from .product import Fusion
 
-GATED_RUN = 16
+RUN = 16
+"""Rows that an ending pairs up are stored in alternating runs of this length."""
 
 _MOST_NORMED_COLUMNS = 8192  # more would not fit in registers
 
@@ -29,6 +31,8 @@ class Operands(NamedTuple):
     residual: Array = None
     eps: float = 0.0
     factor: float = 1.0
+    appending: tuple[int, ...] = NOT_APPENDING
+    """The fields of the kernel's Appending."""
 
 
 def abilities(x: Array, w: Array | Tensor) -> Abilities:
@@ -52,7 +56,10 @@ def _abilities(m: int, n: int, k: int, is_nvfp4: bool, gpu: Gpu) -> Abilities:
 def linear(
     x: Array, w: Array | Tensor, bias: Array, fusion: Fusion, operands: Operands, out: Array = None
 ) -> Array:
-    """The arguments are checked, `bias` is dense float32, and the `abilities` allow the fusion."""
+    """The arguments are checked, `bias` is dense float32, and the `abilities` allow the fusion.
+
+    The ending APPENDED fills only the start of the result, with the queries.
+    """
     (n, k), device, x = w.shape, x.data.device_id, arrays.dense(x)
     plain_w, weights, w_scale, weight_dtype = on_gpu.weight_fields(w)
     shape = *x.shape[:-1], n // 2 if fusion.ending == "GATED" else n
@@ -60,5 +67,11 @@ def linear(
     m, gpu = x.size // k, runtime.gpu_of(device)
     multiply = on_gpu.prepare(m, m, n, k, x.dtype, weight_dtype, device, gpu, fusion)
     output = y.data.ptr, *w_scale, *NO_SCALE, arrays.address(bias), True
-    multiply(x.data.ptr, weights, output, (*map(arrays.address, operands[:2]), *operands[2:]))
+    addresses = map(arrays.address, (operands.gains, operands.residual))
+    multiply(
+        x.data.ptr,
+        weights,
+        output,
+        (*addresses, operands.eps, operands.factor, *operands.appending),
+    )
     return arrays.deliver(y, out)

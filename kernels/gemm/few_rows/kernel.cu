@@ -6,6 +6,7 @@
 // by every WAYS-th chunk. The partial sums are added in the order (split, way); the splits of a
 // strip are one cluster, and exchange them through shared memory.
 #include "common/wgmma.cuh"
+#include "decode/appending.cuh"
 #include "decode/norm.cuh"
 #include "gemm/endings.cuh"
 #include "gemm/few_rows/consumers.cuh"
@@ -20,6 +21,7 @@ struct Fused {
   const float* gains;       // of the norm of x, if there are NORM_COLUMNS; no kernel writes them
   const ELEMENT* residual;  // in y's shape, if the ENDING is ADDED
   float eps, factor;
+  Appending<ELEMENT> appending;  // if the ENDING is APPENDED, which needs the norm too; y then has only the queries
 };
 
 template <class L> DEVICE Work work_of_block(const Sources& from) {
@@ -34,7 +36,8 @@ template <class L> DEVICE Work work_of_block(const Sources& from) {
 
 // Each block works out the whole norm, which is quicker than waiting for a kernel that does it once.
 // The consumers do the work. The warp that would copy x only learns when x has landed.
-template <class L> DEVICE void hold_norm_of_x(typename L::Memory& shared, const Sources& from, const Fused& fused) {
+template <class L, class Load>
+DEVICE void hold_norm_of_x(typename L::Memory& shared, const Sources& from, const Fused& fused, Load load_with_x) {
   using Norm = RowNorm<ELEMENT, float, NORM_COLUMNS, NORM_SHARES, L::CONSUMERS>;
   static_assert(sizeof(typename Norm::Squares) <= sizeof(shared.squares), "the norm has too many shares");
   constexpr int THREADS = L::CONSUMERS * WARP;
@@ -50,6 +53,7 @@ template <class L> DEVICE void hold_norm_of_x(typename L::Memory& shared, const 
     memory.held_x[past] = {};
   wait_for_earlier_kernels();
   norm.load_values(reinterpret_cast<const ELEMENT*>(from.x));
+  load_with_x();
   norm.add_squares(squares);
   x_has_landed();
   norm.store(memory.held_x, squares, fused.eps);
@@ -84,20 +88,24 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
   if (from.timing.is_brief) let_next_kernel_start();
   Producer<L> producer = {from, memory, work};
   if (warp == L::CONSUMERS) producer.copy_weights();
+  const int row = (work.first_strip + warp / L::WAYS) * STRIP_ROWS + lane_id();
+  const bool appends = ENDING == APPENDED && warp < consumers && warp % L::WAYS == 0 && work.split == 0;
+  Appender<ELEMENT> appender(fused.appending, output.y, row, from.rows);
   if constexpr (L::HOLDS_X)
-    if (warp < L::CONSUMERS || warp == L::CONSUMERS + 1) hold_norm_of_x<L>(memory, from, fused);
+    if (warp < L::CONSUMERS || warp == L::CONSUMERS + 1)
+      hold_norm_of_x<L>(memory, from, fused, [&] { if (appends) appender.read_length(); });
   if (warp == L::CONSUMERS + 1) producer.copy_x();
   if (warp >= consumers) return HOPPER ? void() : wait_for_own_copies();
 
   const Consumer<L> consumer = {work, memory, int(warp / L::WAYS), int(warp % L::WAYS)};
   const auto addresses = consumer.addresses();
-  const int row = (work.first_strip + consumer.strip) * STRIP_ROWS + lane_id();
   wait_for_earlier_kernels();
   const auto loaded = output.load(min(row, from.rows - 1));
   auto place_of = [&](i64 token) { return (work.first_token + token) * from.rows + row; };
   ELEMENT residuals[Consumer<L>::TURNS];
   if (ENDING == ADDED && row < from.rows)
     consumer.for_own_tokens([&](int turn, i64 token) { residuals[turn] = fused.residual[place_of(token)]; });
+  if (appends) appender.find_place();
   typename Consumer<L>::Sums sums = {};
   RingPosition at;
   consumer.multiply(sums, addresses, at);
@@ -110,6 +118,8 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
     if constexpr (ENDING == GATED) {  // every strip is whole: 16 gates, and then their ups
       const ELEMENT up = {u16(__shfl_down_sync(ALL_LANES, result.bits, WARP / 2))};
       if (lane_id() < WARP / 2) output.y[(place_of(token) + lane_id()) / 2] = gated(result, up);
+    } else if constexpr (ENDING == APPENDED) {
+      appender.store(result);
     } else {
       output.y[place_of(token)] = ENDING == ADDED ? added(result, fused.factor, residuals[turn]) : result;
     }
