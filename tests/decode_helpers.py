@@ -107,7 +107,7 @@ def variants(gpu):
     yield kernels.heads_variant(64, F16, gpu, Site(plain, F16, 0, gpu), True)
     yield kernels.variant("norm", BF16, gpu, NORM_COLUMNS=9000, NORM_SHARES=16, WEIGHT="float")
     fusions = [Fusion(False, "ADDED"), Fusion(gpu.is_hopper, "GATED")]
-    for fusion in fusions + [Fusion(True, "APPENDED")] * gpu.is_hopper:
+    for fusion in fusions + [Fusion(True, "APPENDED"), Fusion(recipe="Search")] * gpu.is_hopper:
         product, cut = Product(1, 64, 64, BF16, None, 0, gpu, fusion), plan(1, 64, 64, gpu=gpu)
         yield from few_rows_variants(product, cut)
 

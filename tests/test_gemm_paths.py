@@ -163,3 +163,35 @@ def test_sizes_past_two_to_the_31(cp, gpu, m, n, k, kind):
         assert (part == expected[cp.arange(start, start + len(part)) % 61]).all()
     del x, w, y, corner, part
     cp.get_default_memory_pool().free_all_blocks()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("recipe", "n", "k", "dtype", "scale"),
+    [
+        ("modelopt", 70, 16, BF16, None),
+        ("compressed-tensors", 200, 8192, F16, 700),
+        ("torchao", 4100, 1040, BF16, 0.01),
+        ("single-level", 64, 4112, F16, None),
+        ("search", 6144, 592, BF16, 0.02),
+    ],
+)
+def test_one_token_is_quantised_inside_the_product(recipe, n, k, dtype, scale):
+    x, w = wild(0, 1, k, dtype=dtype, exponents=(-4, 2)), any_tensor(1, n, k)
+    scale = scale and np.array(scale, np.float32)
+
+    def run(device):
+        given = {"x_recipe": recipe, "x_global_scale": on(device, scale)}
+        return gemm.linear(on(device, x), on(device, w), **given)
+
+    assert_same_bytes(run("cuda"), run("cpu"))
+
+
+@pytest.mark.gpu
+def test_two_blocks_to_an_sm():
+    gpu, x, w = Gpu(90, 4), gaussian(0, 40, 4096), any_tensor(1, 2350, 4096)
+    cut = plan(40, 2350, 4096, gpu=gpu)
+    assert cut.patches(40, 2350) > gpu.sms
+    assert cut.rows <= 128
+    with planned_for(gpu, "cuda"):
+        assert_same_bytes(gemm.linear(on("cuda", x), on("cuda", w)), gemm.linear(x, w))

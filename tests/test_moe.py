@@ -15,10 +15,11 @@ from helpers import (
     on,
     planned_for,
     relative_error,
+    wild,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from moe_helpers import choices, exact_forward, forward_on, layer
+from moe_helpers import cancelling_layer, choices, doubled, exact_forward, forward_on, layer
 
 from metrale import moe, nvfp4, reference
 from metrale.reference.floats import BF16, F16, F32
@@ -294,3 +295,13 @@ def test_bad_calls(change, message):
 def test_bad_offsets(offsets):
     with pytest.raises(ValueError, match="offsets must not decrease"):
         moe.grouped_down(gaussian(0, 3, 16), layer(3, 32, 16), np.int64(offsets))
+
+
+@pytest.mark.gpu
+def test_groups_of_every_width():
+    counts = [1, 32, 33, 48, 64, 65, 80, 96, 97, 112, 113, 128, 129, 200, 225]
+    ids = np.repeat(np.arange(len(counts), dtype=np.int32), counts)[:, None]
+    experts = cancelling_layer(len(counts), 128, 64, gated=True, is_nvfp4=True)
+    x = doubled(wild(0, len(ids), 64, exponents=(-4, 2)))
+    results = (forward_on(d, x, experts, ids, np.ones(ids.shape, F32)) for d in ("cuda", "cpu"))
+    assert_same_bytes(*results)

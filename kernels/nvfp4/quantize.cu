@@ -47,8 +47,7 @@ extern "C" __global__ void __launch_bounds__(256, 4)
   }
 }
 
-// Quantises, and writes code * scale back as ELEMENT, which holds it exactly. That is how
-// activations reach tensor cores that have no FP4.
+// Quantises, and writes the values back as ELEMENT.
 extern "C" __global__ void round_values(const Source* x, Source* rounded, float* global_scale, ScaleSource source,
                                         i64 blocks) {
   let_next_kernel_start();
@@ -60,5 +59,5 @@ extern "C" __global__ void round_values(const Source* x, Source* rounded, float*
   if (source.on_device) global = source.global_scale<RECIPE<ELEMENT>>();
   if (index == 0) *global_scale = global;
   if (index >= blocks) return;
-  rounded[index] = decode_block<ELEMENT>(quantize_block<RECIPE>(values, global), [](float scale) { return scale; });
+  rounded[index] = rounded_block<RECIPE>(values, global);
 }

@@ -150,6 +150,12 @@ DEVICE Block quantize_block(const Floats<Source, BLOCK>& source, float global) {
   return block;
 }
 
+// code * scale, which Source holds exactly. That is how activations reach tensor cores that have no FP4.
+template <template <class> class Recipe, class Source>
+DEVICE Floats<Source, BLOCK> rounded_block(const Floats<Source, BLOCK>& source, float global) {
+  return decode_block<Source>(quantize_block<Recipe>(source, global), [](float scale) { return scale; });
+}
+
 // Where the global scale comes from: itself or an amax, given by the host or read on the device.
 struct ScaleSource {
   const float* on_device;

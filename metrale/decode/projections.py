@@ -8,7 +8,8 @@ import numpy as np
 from .. import arrays, gemm, nvfp4
 from ..arrays import FLOATS, HALVES, Array, Device
 from ..gemm import fused
-from ..gemm.fused import RUN, Operands
+from ..gemm.few_rows import Operands
+from ..gemm.fused import RUN
 from ..gemm.product import Fusion
 from ..nvfp4 import Tensor
 from ..reference.floats import F32

@@ -3,10 +3,18 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .. import runtime
+from .. import arrays, runtime
+from ..arrays import Array
 from ..reference import Gpu
 from ..reference.decode import norm_warps
-from ..reference.gemm.plans import CHUNK, NARROW_TOKENS, PLAIN_CHUNK_BYTES, STRIP_ROWS, FewRows
+from ..reference.gemm.plans import (
+    CHUNK,
+    NARROW_TOKENS,
+    PLAIN_CHUNK_BYTES,
+    STRIP_ROWS,
+    FewRows,
+    Plan,
+)
 from ..reference.gpu import ceil_div
 from . import boxes
 from .claims import Claim, claims, next_turn
@@ -15,10 +23,34 @@ from .product import OUTPUT, Multiply, Product
 SOURCE = "gemm/few_rows/kernel.cu"
 SOURCES = "128s128sPP7i"
 """The kernels' Sources."""
-_PARAMETERS = f"{SOURCES} {OUTPUT} PPff2Pi3P4i"
-NOT_APPENDING = (0,) * 10
-_NOTHING_FUSED = 0, 0, 0, 0, *NOT_APPENDING
+_PARAMETERS = f"{SOURCES} {OUTPUT} PPff2Pi3P4iPfi"
+_MOST_HELD_COLUMNS = 8192  # more would not fit in registers for the norm
 _KIB = 1024
+
+
+class Operands(NamedTuple):
+    """Of the stages around a product: the kernel's Fused."""
+
+    gains: Array = None
+    """Float32, and no kernel may write them."""
+    residual: Array = None
+    eps: float = 0.0
+    factor: float = 1.0
+    appending: tuple[int, ...] = (0,) * 10
+    x_scale: tuple[float, ...] = (0,) * 3
+
+    def fields(self) -> tuple:
+        addresses = arrays.address(self.gains), arrays.address(self.residual)
+        return *addresses, self.eps, self.factor, *self.appending, *self.x_scale
+
+
+_NOTHING_FUSED = Operands().fields()
+
+
+def can_hold_x(m: int, n: int, k: int, cut: Plan, gpu: Gpu) -> bool:
+    """Whether the kernel can norm or quantise x. Each further round of blocks would pay again."""
+    is_one_round = isinstance(cut, FewRows) and cut.blocks(n) <= gpu.sms
+    return m == 1 and gpu.is_hopper and is_one_round and k <= _MOST_HELD_COLUMNS
 
 
 class Timing(NamedTuple):
@@ -50,20 +82,25 @@ def weight_maps(product: Product, plan: FewRows) -> Callable[[int], bytes]:
 
 
 def defines(product: Product, plan: FewRows, claim: Claim, room: int) -> dict[str, object]:
-    normed = product.k * product.fusion.is_normed
-    return product.defines | {
-        "NORM_COLUMNS": normed,
-        "NORM_SHARES": norm_warps(normed),
-        "ENDING": product.fusion.ending,
-        "PLAN_IS_WIDE": int(plan.tokens > NARROW_TOKENS),
-        "PLAN_STRIPS": plan.strips,
-        "PLAN_WAYS": plan.ways,
-        "PLAN_SPLITS": plan.splits,
-        "BLOCK_WARPS": claim.warps,
-        "REGISTERS": claim.registers,
-        "TAKES_ALL_REGISTERS": int(claim.takes_all_registers),
-        "SHARED_BYTES": room,
-    }
+    is_normed, _, recipe = product.fusion
+    held = product.k * bool(is_normed or recipe)
+    return (
+        product.defines
+        | ({"RECIPE": recipe} if recipe else {})
+        | {
+            "HELD_COLUMNS": held,
+            "NORM_SHARES": norm_warps(held),
+            "ENDING": product.fusion.ending,
+            "PLAN_IS_WIDE": int(plan.tokens > NARROW_TOKENS),
+            "PLAN_STRIPS": plan.strips,
+            "PLAN_WAYS": plan.ways,
+            "PLAN_SPLITS": plan.splits,
+            "BLOCK_WARPS": claim.warps,
+            "REGISTERS": claim.registers,
+            "TAKES_ALL_REGISTERS": int(claim.takes_all_registers),
+            "SHARED_BYTES": room,
+        }
+    )
 
 
 def prepare(product: Product, plan: FewRows) -> Multiply:

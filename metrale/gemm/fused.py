@@ -10,29 +10,17 @@ from ..nvfp4.tensor import Tensor
 from ..reference import Gpu
 from ..reference.gemm import FewRows, plan
 from . import on_gpu
-from .few_rows import NOT_APPENDING
+from .few_rows import Operands, can_hold_x
 from .product import Fusion
 
 RUN = 16
 """Rows that an ending pairs up are stored in alternating runs of this length."""
-
-_MOST_NORMED_COLUMNS = 8192  # more would not fit in registers
 
 
 class Abilities(NamedTuple):
     ends: bool = False
     """The product is one launch of the few-rows kernel, which can have an ending."""
     norms: bool = False
-
-
-class Operands(NamedTuple):
-    gains: Array = None
-    """Float32, and no kernel may write them."""
-    residual: Array = None
-    eps: float = 0.0
-    factor: float = 1.0
-    appending: tuple[int, ...] = NOT_APPENDING
-    """The fields of the kernel's Appending."""
 
 
 def abilities(x: Array, w: Array | Tensor) -> Abilities:
@@ -47,10 +35,7 @@ def _abilities(m: int, n: int, k: int, is_nvfp4: bool, gpu: Gpu) -> Abilities:
     if k % on_gpu.ROW_ALIGNMENT or not 0 < m <= on_gpu.MOST_TOKENS:
         return Abilities()
     cut = plan(m, n, k, nvfp4=is_nvfp4, gpu=gpu)
-    if not isinstance(cut, FewRows):
-        return Abilities()
-    is_one_round = cut.blocks(n) <= gpu.sms  # each further round would pay for the norm again
-    return Abilities(True, m == 1 and gpu.is_hopper and is_one_round and k <= _MOST_NORMED_COLUMNS)
+    return Abilities(isinstance(cut, FewRows), can_hold_x(m, n, k, cut, gpu))
 
 
 def linear(
@@ -67,11 +52,5 @@ def linear(
     m, gpu = x.size // k, runtime.gpu_of(device)
     multiply = on_gpu.prepare(m, m, n, k, x.dtype, weight_dtype, device, gpu, fusion)
     output = y.data.ptr, *w_scale, *NO_SCALE, arrays.address(bias), True
-    addresses = map(arrays.address, (operands.gains, operands.residual))
-    multiply(
-        x.data.ptr,
-        weights,
-        output,
-        (*addresses, operands.eps, operands.factor, *operands.appending),
-    )
+    multiply(x.data.ptr, weights, output, operands.fields())
     return arrays.deliver(y, out)

@@ -44,18 +44,27 @@ def linear(
         k = round_up(k, ROW_ALIGNMENT)
         x, w = arrays.widened(x, k), arrays.widened(w, k)
 
-    plain_x = None if isinstance(x, Tensor) else arrays.dense(x)
+    plain_x = None
+    if not isinstance(x, Tensor):
+        x = plain_x = arrays.dense(x)
     plain_w, weights, w_scale, weight_dtype = weight_fields(w)
     bias = None if bias is None else arrays.dense(bias)
     bias_fields = arrays.address(bias), bias is not None and bias.dtype == F32
-    y = arrays.destination(out, shape, dtype, device, plain_x, plain_w, bias)
+    inputs = plain_x, plain_w, bias, rule and rule.on_device
+    y = arrays.destination(out, shape, dtype, device, *inputs)
 
     m, gpu = y.size // n, runtime.gpu_of(device)
     if plain_x is not None and rule is None and m <= MOST_TOKENS:
         multiply = prepare(m, m, n, k, dtype, weight_dtype, device, gpu)
         multiply(plain_x.data.ptr, weights, (y.data.ptr, *w_scale, *NO_SCALE, *bias_fields))
         return y
-    x = x if plain_x is None else plain_x
+    if rule and few_rows.can_hold_x(m, n, k, plan(m, n, k, nvfp4=plain_w is None, gpu=gpu), gpu):
+        rule, fusion = rule.settled_for(x), Fusion(recipe=rule.kernel_name)
+        multiply = prepare(m, m, n, k, dtype, weight_dtype, device, gpu, fusion)
+        output = y.data.ptr, *w_scale, 0, 0, rule.divides, *bias_fields
+        operands = few_rows.Operands(x_scale=rule.scale_source())
+        multiply(arrays.address(x), weights, output, operands.fields())
+        return y
     size = even_part(m, min(MOST_TOKENS, max(1, ROUNDED_X_BYTES // (k * dtype.itemsize))))
     for first, slab, x_scale in activations.slabs(x, rule, m, size, dtype, device):
         multiply = prepare(len(slab), m, n, k, dtype, weight_dtype, device, gpu)

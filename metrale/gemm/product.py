@@ -20,11 +20,13 @@ For the few-rows kernel, the fields of its Fused may follow.
 
 
 class Fusion(NamedTuple):
-    """The stages of a decoder that the few-rows kernel does around its product."""
+    """The stages that the few-rows kernel does around its product."""
 
     is_normed: bool = False
     ending: str = "AS_IT_IS"
     """As in kernels/gemm/endings.cuh."""
+    recipe: str | None = None
+    """The kernels' name for one that quantises x, instead of the norm."""
 
 
 class Product(NamedTuple):

@@ -74,6 +74,15 @@ class Rule(NamedTuple):
     def divides(self) -> bool:
         return reference.nvfp4.RECIPES[self.recipe].divides
 
+    @property
+    def kernel_name(self) -> str:
+        return reference.nvfp4.RECIPES[self.recipe].__name__
+
+    @property
+    def on_device(self) -> Array:
+        """The number if a kernel will read it, or None."""
+        return None if self.number is None or arrays.device_of(self.number) is None else self.number
+
     def twin(self, x: Array) -> reference.nvfp4.Tensor:
         return reference.nvfp4.quantize(x, **twin_options(self))
 
@@ -96,13 +105,13 @@ class Rule(NamedTuple):
 
     def scale_source(self) -> tuple[int, float, bool]:
         """The fields of the kernels' ScaleSource."""
-        if arrays.device_of(self.number) is None:
+        if self.on_device is None:
             return 0, float(self.number), self.is_amax
         return self.number.data.ptr, 0.0, self.is_amax
 
     def launch(self, name: str, x: Array, threads: int) -> runtime.Launch:
         device, blocks = x.data.device_id, max(1, ceil_div(threads, _THREADS))
-        return _launch(name, device, runtime.gpu_of(device), x.dtype, self.recipe, blocks)
+        return _launch(name, device, runtime.gpu_of(device), x.dtype, self.kernel_name, blocks)
 
 
 def twin_options(rule: Rule | None, prefix: str = "") -> dict[str, Any]:
@@ -161,7 +170,7 @@ def _launch(
         _PARAMETERS[name],
         device,
         ELEMENT=KERNEL_TYPE[dtype],
-        RECIPE=reference.nvfp4.RECIPES[recipe].__name__,
+        RECIPE=recipe,
         HOPPER=int(gpu.is_hopper),
     )
     if name != "round_values":

@@ -7,21 +7,23 @@
 // strip are one cluster, and exchange them through shared memory.
 #include "common/wgmma.cuh"
 #include "decode/appending.cuh"
-#include "decode/norm.cuh"
 #include "gemm/endings.cuh"
 #include "gemm/few_rows/consumers.cuh"
+#include "gemm/few_rows/held.cuh"
 #include "gemm/few_rows/producers.cuh"
 #include "gemm/output.cuh"
 
 template <int TOKENS>
-using Planned = Layout<ELEMENT, WEIGHTS, TOKENS, PLAN_STRIPS, PLAN_WAYS, PLAN_SPLITS, SHARED_BYTES, NORM_COLUMNS>;
+using Planned = Layout<ELEMENT, WEIGHTS, TOKENS, PLAN_STRIPS, PLAN_WAYS, PLAN_SPLITS, SHARED_BYTES, HELD_COLUMNS>;
 
-// The operands of a decoder's stages before and after the product.
+// The operands of the stages before and after the product. If there are HELD_COLUMNS, x is first quantised by a RECIPE,
+// if one is defined, or else normed.
 struct Fused {
-  const float* gains;       // of the norm of x, if there are NORM_COLUMNS; no kernel writes them
+  const float* gains;       // of the norm of x; no kernel writes them
   const ELEMENT* residual;  // in y's shape, if the ENDING is ADDED
   float eps, factor;
-  Appending<ELEMENT> appending;  // if the ENDING is APPENDED, which needs the norm too; y then has only the queries
+  Appending<ELEMENT> appending;  // if it is APPENDED, which needs the norm too; y then has only the queries
+  ScaleSource x_scale;           // for the RECIPE
 };
 
 template <class L> DEVICE Work work_of_block(const Sources& from) {
@@ -32,32 +34,6 @@ template <class L> DEVICE Work work_of_block(const Sources& from) {
           first_token, min(L::TOKENS, from.tokens - first_token),
           int(stages * split / L::SPLITS), int(stages * (split + 1) / L::SPLITS),
           gridDim.y == 1};
-}
-
-// Each block works out the whole norm, which is quicker than waiting for a kernel that does it once.
-// The consumers do the work. The warp that would copy x only learns when x has landed.
-template <class L, class Load>
-DEVICE void hold_norm_of_x(typename L::Memory& shared, const Sources& from, const Fused& fused, Load load_with_x) {
-  using Norm = RowNorm<ELEMENT, float, NORM_COLUMNS, NORM_SHARES, L::CONSUMERS>;
-  static_assert(sizeof(typename Norm::Squares) <= sizeof(shared.squares), "the norm has too many shares");
-  constexpr int THREADS = L::CONSUMERS * WARP;
-  auto x_has_landed = [] { meet(2, THREADS + WARP); };
-  if (warp_id() > L::CONSUMERS) return x_has_landed();
-
-  auto& memory = in_shared<typename L::Memory>(uniform(shared_address(&shared)));
-  auto& squares = reinterpret_cast<typename Norm::Squares&>(memory.squares);
-  Norm norm(warp_id());
-  norm.load_gains(fused.gains);
-#pragma unroll 1
-  for (int past = NORM_COLUMNS + threadIdx.x; past < L::HELD_BYTES / sizeof(ELEMENT); past += THREADS)
-    memory.held_x[past] = {};
-  wait_for_earlier_kernels();
-  norm.load_values(reinterpret_cast<const ELEMENT*>(from.x));
-  load_with_x();
-  norm.add_squares(squares);
-  x_has_landed();
-  norm.store(memory.held_x, squares, fused.eps);
-  sync_threads(3, THREADS);
 }
 
 template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMENT>& output, const Fused& fused) {
@@ -91,16 +67,22 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
   const int row = (work.first_strip + warp / L::WAYS) * STRIP_ROWS + lane_id();
   const bool appends = ENDING == APPENDED && warp < consumers && warp % L::WAYS == 0 && work.split == 0;
   Appender<ELEMENT> appender(fused.appending, output.y, row, from.rows);
-  if constexpr (L::HOLDS_X)
-    if (warp < L::CONSUMERS || warp == L::CONSUMERS + 1)
-      hold_norm_of_x<L>(memory, from, fused, [&] { if (appends) appender.read_length(); });
+  const bool holds_x = warp < L::CONSUMERS || warp == L::CONSUMERS + 1;
+#ifdef RECIPE
+  const float x_scale = holds_x ? hold_rounded<L, RECIPE>(memory, from, fused.x_scale) : 0.f;
+#elif HELD_COLUMNS
+  if (holds_x) hold_norm<L>(memory, from, fused.gains, fused.eps, [&] { if (appends) appender.read_length(); });
+#endif
   if (warp == L::CONSUMERS + 1) producer.copy_x();
   if (warp >= consumers) return HOPPER ? void() : wait_for_own_copies();
 
   const Consumer<L> consumer = {work, memory, int(warp / L::WAYS), int(warp % L::WAYS)};
   const auto addresses = consumer.addresses();
   wait_for_earlier_kernels();
-  const auto loaded = output.load(min(row, from.rows - 1));
+  auto loaded = output.load(min(row, from.rows - 1));
+#ifdef RECIPE
+  loaded.x_scale = x_scale;
+#endif
   auto place_of = [&](i64 token) { return (work.first_token + token) * from.rows + row; };
   ELEMENT residuals[Consumer<L>::TURNS];
   if (ENDING == ADDED && row < from.rows)
@@ -133,7 +115,7 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
   }
 
 // Token counts that share a plan share a compile.
-#if NORM_COLUMNS
+#if HELD_COLUMNS
 ENTRY(1)
 #elif PLAN_IS_WIDE
 ENTRY(24)

@@ -18,9 +18,9 @@ struct Work {
   bool reads_weights_once;
 };
 
-// If there are HELD_COLUMNS, the block holds the whole x of its one token, and the ring brings only weights.
+// If so many columns are HELD, they are the whole x of the one token, and the ring brings only weights.
 template <class Activation, class Stored, int MOST_TOKENS, int BLOCK_STRIPS, int BLOCK_WAYS, int BLOCKS, int ROOM,
-          int HELD_COLUMNS = 0>
+          int HELD = 0>
 struct Layout {
   using Half = Activation;
   using Weights = WeightTile<Stored, Half>;
@@ -39,8 +39,8 @@ struct Layout {
   static constexpr int OWN_TOKENS = ceil_div(TOKENS, SPLITS);
   using Inbox = float[SPLITS * WAYS][STRIPS][OWN_TOKENS][STRIP_ROWS];
 
-  static constexpr bool HOLDS_X = HELD_COLUMNS > 0;
-  static constexpr int HELD_BYTES = ceil_div(HELD_COLUMNS, WAYS * CHUNK) * WAYS * CHUNK_BYTES;
+  static constexpr bool HOLDS_X = HELD > 0;
+  static constexpr int HELD_BYTES = ceil_div(HELD, WAYS * CHUNK) * WAYS * CHUNK_BYTES;
   static_assert(!HOLDS_X || TOKENS == 1, "only one token needs no swizzle");
 
   static constexpr int STAGES_THAT_FIT = (ROOM - sizeof(Inbox) - HELD_BYTES - 1024) / sizeof(Stage);
