@@ -22,6 +22,12 @@ struct Job {
   int weight_row;  // where first_row lies in the weights' tensor map
 };
 
+// Hidden from the compiler, which would keep each row's product in two registers.
+DEVICE const u8* row_of(const u8* matrix, u32 row, u32 row_bytes) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(matrix) : "r"(row), "r"(row_bytes));
+  return matrix;
+}
+
 struct Source {
   const TensorMap& map;
   u32 bytes;  // of one box
@@ -140,27 +146,30 @@ template <class Activation, class Stored, int MOST_TOKENS, int GROUPS, int TILES
 
   // Three warps take the chunks in turn, which needs three stages or more. Eight lanes copy a token's chunk.
   template <class Schedule> DEVICE void gather_x(Schedule schedule, Job job, int turn) {
-    const u32 piece = lane_id() % 8, row_bytes = schedule.columns * sizeof(Half);
+    const u32 piece = lane_id() % 8, own = lane_id() / 8, row_bytes = schedule.columns * sizeof(Half);
     RingPosition at;
     wait_for_earlier_kernels();
     do {
-      int rows[TOKENS / WARP];
+      u32 rows[TOKENS / 4];  // found once a job, since each instruction here holds up the tensor cores
 #pragma unroll
-      for (int i = 0; i < TOKENS / WARP; i++) rows[i] = schedule.x_row(job, i * WARP + lane_id());
+      for (int first = 0; first < TOKENS; first += WARP) {
+        const int row = schedule.x_row(job, first + lane_id());
+#pragma unroll
+        for (int i = 0; i < WARP / 4; i++) rows[first / 4 + i] = __shfl_sync(ALL_LANES, row, 4 * i + own);
+      }
 #pragma unroll 1
       for (int chunk = setting.first_chunk; chunk < setting.end_chunk; chunk++, at.advance(setting.stages)) {
         if (turn--) continue;
         turn = 2;
         ring.wait_until_free(at);
-        const u32 stage = shared_address(stages[at.slot].x);
-        const u32 byte = chunk * CHUNK_BYTES + piece * 16;
-        const u8* column = schedule.x + min(byte, row_bytes - 16);
+        const u32 stage = shared_address(stages[at.slot].x), byte = chunk * CHUNK_BYTES + piece * 16;
+        const u32 valid_rows = byte < row_bytes ? schedule.x_rows : 0;
 #pragma unroll
         for (int first = 0; first < TOKENS; first += 4) {
-          if (first % WARP == 0 && first >= job.tokens) break;
-          const int token = first + lane_id() / 8, row = __shfl_sync(ALL_LANES, rows[first / WARP], token % WARP);
-          const u8* source = column + u64(u32(max(row, 0))) * row_bytes;
-          copy_16_bytes(stage + swizzled_offset(token, piece), source, 0, byte < row_bytes && row >= 0);
+          if (first % WIDTH_STEP == 0 && first >= job.tokens) break;
+          const u32 place = stage + swizzled_offset(first % 8 + own, piece) + first / 8 * 8 * CHUNK_BYTES;
+          const u32 row = rows[first / 4];
+          copy_16_bytes(place, row_of(schedule.x + byte, row, row_bytes), 0, row < valid_rows);
         }
         wait_for_own_copies();
         show_to_wgmma();
