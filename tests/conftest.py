@@ -43,3 +43,11 @@ def device(request):
 @pytest.fixture
 def cp():
     return runtime.cupy()
+
+
+@pytest.fixture
+def torch(device):
+    module = pytest.importorskip("torch")
+    if device == "cuda" and not module.cuda.is_available():
+        pytest.skip("torch was built without CUDA")
+    return module

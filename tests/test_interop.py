@@ -22,14 +22,6 @@ X, W = gaussian(0, 5, 512), any_tensor(1, 256, 512)
 
 
 @pytest.fixture
-def torch(device):
-    module = pytest.importorskip("torch")
-    if device == "cuda" and not module.cuda.is_available():
-        pytest.skip("torch was built without CUDA")
-    return module
-
-
-@pytest.fixture
 def jax(monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     module = pytest.importorskip("jax")

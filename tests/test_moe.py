@@ -299,7 +299,7 @@ def test_bad_offsets(offsets):
 
 @pytest.mark.gpu
 def test_groups_of_every_width():
-    counts = [1, 32, 33, 48, 64, 65, 80, 96, 97, 112, 113, 128, 129, 200, 225]
+    counts = [1, 32, 33, 48, 64, 65, 80, 96, 97, 112, 113, 128, 129, 150, 200, 225]
     ids = np.repeat(np.arange(len(counts), dtype=np.int32), counts)[:, None]
     experts = cancelling_layer(len(counts), 128, 64, gated=True, is_nvfp4=True)
     x = doubled(wild(0, len(ids), 64, exponents=(-4, 2)))

@@ -275,17 +275,14 @@ def test_bad_arguments_are_refused(call, message):
 
 
 @pytest.fixture
-def torch(device):
-    module = pytest.importorskip("torch")
-    if device == "cuda" and not module.cuda.is_available():
-        pytest.skip("torch was built without CUDA")
+def torch(torch):
     # cuBLAS may otherwise add its splits in 16 bits.
-    flags = module.backends.cuda.matmul
+    flags = torch.backends.cuda.matmul
     names = [f"allow_{half}_reduced_precision_reduction" for half in ("bf16", "fp16")]
     before = {name: getattr(flags, name) for name in names}
     for name in names:
         setattr(flags, name, False)
-    yield module
+    yield torch
     for name, value in before.items():
         setattr(flags, name, value)
 

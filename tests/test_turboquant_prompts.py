@@ -23,6 +23,7 @@ from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16, F32
 from metrale.reference.turboquant import Layout, PromptPlan, plan
 from metrale.reference.turboquant.prompts import weight_at
+from metrale.turboquant import prompts
 
 ONE_SM = Gpu(90, 1)
 with_and_without_splits = pytest.mark.parametrize("gpu", [H100, ONE_SM], ids=["splits", "whole"])
@@ -39,12 +40,30 @@ def test_these_tests_take_the_prompts_kernel():
         assert whole.splits == 1 < split.splits
 
 
-def test_a_weight_is_an_exponential():
+@pytest.mark.parametrize(("dtype", "highest"), [(BF16, 4), (F16, 15)])
+def test_a_weight_is_an_exponential(dtype, highest):
     depths = np.linspace(0, 0.98, 1 << 18, dtype=F32)
-    np.testing.assert_allclose(
-        weight_at(depths), np.exp2(4 - 131 * depths.astype(float)), rtol=3e-6
-    )
-    assert weight_at(np.array([0, 1], F32)).tolist() == [16, 0]
+    expected = np.exp2(highest - (127 + highest) * depths.astype(float))
+    np.testing.assert_allclose(weight_at(depths, dtype), expected, rtol=3e-6)
+    assert weight_at(np.array([0, 1], F32), dtype).tolist() == [2**highest, 0]
+
+
+def test_fp16_weights_survive_beside_a_strong_sink(device):
+    k, v = np.zeros((2, 1, 500, 1, 32), F16)
+    k[:, 0, :, 0], v[:, 1:] = 18, 1
+    q = np.ones((1, 64, 1, 32), F16)
+    with planned_for(ONE_SM, device):
+        output, _ = attend_on(device, q, filled(device, k, v, bits=16), scale=1, dtype=F32)
+    assert relative_error(output, float64_attention(q, k, v, scale=1)[0]) < 2.0**-10
+
+
+@pytest.mark.parametrize("offset", [20, 100])
+def test_rounding_decoded_keys_costs_little_beside_their_codes(device, offset):
+    (k, v), q = tokens(0, 1, 500, 1, 64, F32), gaussian(5, 1, 64, 4, 64)
+    k, v = (k + offset * (np.arange(64) % 20 == 3)).astype(BF16), v.astype(BF16)
+    cache, expected = filled(device, k, v), float64_attention(q, k, v)[0]
+    from_codes = relative_error(float64_attention(q, *cache.decode())[0], expected)
+    assert relative_error(attend_on(device, q, cache, dtype=F32)[0], expected) < 1.1 * from_codes
 
 
 @with_and_without_splits
@@ -214,3 +233,24 @@ def test_a_graph_takes_a_prompt_piece_by_piece(cp, bits):
         for _ in range(3):
             graph.launch()
             assert_all_same(outputs, [turboquant.attend(q, twin, k=k, v=v) for _ in range(2)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits", [4, "qjl"])
+@with_and_without_splits
+@pytest.mark.parametrize("room", [1, 2])
+def test_requests_are_decoded_a_few_at_a_time(monkeypatch, bits, gpu, room):
+    monkeypatch.setattr(prompts, "WORKSPACE_BYTES", room * 4 * 2 * 512 * 64)
+    both(partial(exercise, gpu, bits, [400, 30, 450, 260, 0], 2, 4, 64, 64))
+
+
+@pytest.mark.gpu
+def test_an_idle_request_is_not_decoded(cp):
+    (k, v), q = tokens(0, 2, 20000, 1, 32), gaussian(5, 2, 64, 4, 32)
+    twin = filled("cpu", k, v, counts=[20000, 10], spare=64)
+    cache, chunk, pool = twin.to("cuda"), (k[:, :64], v[:, :64]), cp.cuda.MemoryPool()
+    with planned_for(ONE_SM, "cuda"):
+        with cp.cuda.using_allocator(pool.malloc):
+            found = attend_on("cuda", q, cache, *chunk, counts=[0, 64])
+        assert_all_same(found, attend_on("cpu", q, twin, *chunk, counts=[0, 64]))
+    assert pool.total_bytes() < k.nbytes / 10

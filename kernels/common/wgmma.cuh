@@ -52,6 +52,11 @@ DEVICE void store_transposed(u32 row_address, u32 first, u32 second) {
                ::"r"(row_address), "r"(first), "r"(second) : "memory");
 }
 
+// The experts use all up to 128. With many more, the compiler runs out of registers and waits for each wgmma.
+__host__ DEVICE constexpr bool is_wgmma_width(int columns) {
+  return columns <= 256 && (columns % 32 == 0 || columns == 112);
+}
+
 // The instruction names each sum, so each width needs its own list.
 #define SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define SUMS_32 SUMS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -77,7 +82,7 @@ DEVICE void store_transposed(u32 row_address, u32 first, u32 second) {
 
 // The last six arguments are the operands' numbers, which follow those of the sums.
 #define FOR_EACH_WIDTH(use)                                                                   \
-  static_assert((TILES % 4 == 0 || TILES == 14) && TILES <= 32, "no such width below");       \
+  static_assert(is_wgmma_width(8 * TILES), "no instruction of this width below");             \
   FOR_WIDTH(use, 32, 16, "%16", "%17", "%18", "%19", "%20", "%21")                            \
   FOR_WIDTH(use, 64, 32, "%32", "%33", "%34", "%35", "%36", "%37")                            \
   FOR_WIDTH(use, 96, 48, "%48", "%49", "%50", "%51", "%52", "%53")                            \

@@ -1,5 +1,5 @@
 // Brings the slots of each expert together, and takes their results apart again.
-#include "common/pipeline.cuh"
+#include "common/wgmma.cuh"
 #include "moe/quads.cuh"
 #include "moe/routing.cuh"
 
@@ -24,7 +24,7 @@ DEVICE BlockSums sum_over_block(int value) {
           __reduce_add_sync(ALL_LANES, other)};
 }
 
-// Cuts each expert's rows into even groups of at most `most` rows, in multiples of `granule`.
+// Cuts each expert's rows into even groups of at most `most` rows, in multiples of `granule` that wgmma has.
 // Large groups come first, so that blocks which take them in turn end together.
 struct GroupList {
   Group* groups;
@@ -36,7 +36,8 @@ struct GroupList {
     for (int first_expert = 0; first_expert < experts; first_expert += blockDim.x) {
       const int expert = first_expert + threadIdx.x;
       const auto [first, count] = rows_of(expert);
-      const int size = count ? ceil_div(ceil_div(count, ceil_div(count, most)), granule) * granule : 1;
+      int size = count ? ceil_div(ceil_div(count, ceil_div(count, most)), granule) * granule : 1;
+      if (count && size < most && !is_wgmma_width(size)) size += granule;
       for (int listed_size = most; listed_size > 0; listed_size -= granule) {
         const int own = size == listed_size ? count : 0;
         const BlockSums sums = sum_over_block(ceil_div(own, size));

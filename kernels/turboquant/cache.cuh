@@ -52,11 +52,17 @@ template <class Float> struct Chunk {
 template <class Float> struct Decoded {
   static constexpr bool IS_NARROW = sizeof(Float) == 2;
   Float *keys, *values;
-  int tokens, columns;
+  int tokens, columns, first_request, end_request;
+  int skips_idle;  // those that the latest append gave no tokens
+
+  DEVICE int length_of(const Cache& cache, int request) const {
+    const Span span = request < end_request ? cache.requests[request].span : Span{};
+    return skips_idle && span.length == span.before ? 0 : span.length;
+  }
 
   DEVICE Float* row(Side side, int request, int position, int head, int heads) const {
     const i64 in_request = IS_NARROW ? i64(head) * tokens + position : i64(position) * heads + head;
-    return (side == KEYS ? keys : values) + (i64(request) * tokens * heads + in_request) * columns;
+    return (side == KEYS ? keys : values) + (i64(request - first_request) * tokens * heads + in_request) * columns;
   }
 
   // The error of a code must not carry a large FP16 value to infinity.

@@ -69,11 +69,11 @@ extern "C" __global__ void __launch_bounds__(2 * PAGE_TILES * WARP)
   let_next_kernel_start();
   const Side side = Side(warp_id() % 2);
   const int tile = warp_id() / 2, part = blockIdx.y, parts = gridDim.y;
-  const int head = blockIdx.x % cache.heads, request = blockIdx.x / cache.heads;
+  const int head = blockIdx.x % cache.heads, request = decoded.first_request + blockIdx.x / cache.heads;
   signs.fill(cache);
   __syncthreads();
   wait_for_earlier_kernels();
-  const int length = cache.requests[request].span.length, pages = HAS_PAGES ? pages_at(length) : 0;
+  const int length = decoded.length_of(cache, request), pages = HAS_PAGES ? pages_at(length) : 0;
 #if BITS < 16
 #pragma unroll 1
   for (int page = part; page < pages; page += parts)

@@ -114,10 +114,10 @@ extern "C" __global__ void __launch_bounds__(WARPS * WARP)
     decode(const __grid_constant__ Cache cache, const Decoded<OUTPUT> decoded) {
   let_next_kernel_start();
   const Side side = Side(warp_id() % 2);
-  const int head = blockIdx.x % cache.heads, request = blockIdx.x / cache.heads;
+  const int head = blockIdx.x % cache.heads, request = decoded.first_request + blockIdx.x / cache.heads;
   const Regions regions(cache, side, request, head);
   wait_for_earlier_kernels();
-  const int length = cache.requests[request].span.length;
+  const int length = decoded.length_of(cache, request);
   for (int position = (blockIdx.y * WARPS + warp_id()) / 2; position < length; position += gridDim.y * WARPS / 2) {
     const Spread x = decode_one(cache, side, regions, position);
     OUTPUT* const row = decoded.row(side, request, position, head, cache.heads);

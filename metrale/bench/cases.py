@@ -37,7 +37,7 @@ NAMES = [
     *(f"turboquant.attend.{kind}/b{b}/len{n}" for kind in attention.FORMATS for b, n in _CONTEXTS),
     *(f"turboquant.attend.{kind}/b1/len131072/d64" for kind in ("4bit", "2bit")),
     *(f"turboquant.append.{kind}/len{n}" for kind in ("4bit", "qjl") for n in (16, 32768)),
-    *(f"turboquant.chunk.{kind}/len{n}" for kind in ("4bit", "bf16") for n in (1, 4096)),
+    *(f"turboquant.chunk.{kind}/len{n}" for kind in ("4bit", "bf16") for n in (1, 512, 4096)),
     *(
         f"fp8kv.gather{kind}/b{b}/rows{n}"
         for kind in fp8kv.ROW_BYTES

@@ -57,7 +57,7 @@ def prepare(product: Product, plan: ManyRows) -> Multiply:
     )
     # The band that makes a wave of patches read the fewest bytes.
     band = math.isqrt(
-        gpu.sms * plan.rows * product.chunk_bytes // (plan.tokens * PLAIN_CHUNK_BYTES)
+        resident * plan.rows * product.chunk_bytes // (plan.tokens * PLAIN_CHUNK_BYTES)
     )
     last_bytes = last_tokens * PLAIN_CHUNK_BYTES, last_rows * product.chunk_bytes
     is_read_once = token_blocks <= 2  # two blocks read it at the same moment

@@ -52,8 +52,8 @@ def attend(
         raise ValueError(f"{_NAME}: counts is given without k and v")
     elif cache._is_captured and not cache._is_capturing():
         cache._known_lengths()
-    held = cache._dtype if chunk is None or layout.bits == QJL else cache._dtype_for(chunk.k)
-    q = checks.tokens(f"{_NAME}: q", q, held, device)
+    decided = cache._dtype if chunk is None or layout.bits == QJL else cache._dtype_for(chunk.k)
+    q = checks.tokens(f"{_NAME}: q", q, decided, device)
     tokens, heads = q.shape[1] if chunk is None else chunk.k.shape[1], q.shape[2]
     arrays.require_shape(f"{_NAME}: q", q.shape, (layout.batch, tokens, heads, layout.head_dim))
     if not heads or heads % layout.kv_heads:
@@ -110,9 +110,10 @@ def _on_gpu(
     cut = plan(layout, tokens, group, gpu=site.gpu)
     settled, factor = None, factor_of(scale)
     if isinstance(cut, PromptPlan):
-        launches = prompts.attention(site, cut, tokens, group, result.dtype, bool(factor < 0))
-        factor = gain_of(factor)
-        settled = prompts.Settled(cache, site, cut, cache._longest_after(chunk))
+        settled = prompts.Settled(cache, site, cut, chunk)
+        sizes = settled.requests, tokens, group
+        launches = prompts.attention(site, cut, *sizes, result.dtype, bool(factor < 0))
+        factor = gain_of(factor, dtype)
     else:
         launches = kernels.attention(site, cut, tokens, group)
     q = checks.as_rows(q, dtype, width)
@@ -120,8 +121,9 @@ def _on_gpu(
     # One new token pushes nothing that it sees out of the ring. More must wait to enter it.
     turns_ring_late = chunk is not None and layout.has_pages and tokens > 1
     # Without parts, results are written while the inputs are still being read.
-    read_last = [] if launches.finish else [q]
-    read_last += chunk[:2] if chunk and (turns_ring_late or read_last) else ()
+    writes_early = launches.finish is None
+    keeps_chunk = turns_ring_late or (layout.has_pages and writes_early)
+    read_last = q if writes_early else None, *(chunk[:2] if chunk and keeps_chunk else ())
     output, lse, results = result.on_gpu(site.device, has_lse, *read_last)
 
     fresh = 0, 0, 0, tokens
@@ -130,7 +132,8 @@ def _on_gpu(
         fresh = chunk.k.data.ptr, chunk.v.data.ptr, 0, tokens
     work = q.data.ptr, batch, tokens, chunk is not None, factor, *launches.plan, *parts
     if settled:
-        launches.attend(*settled.filled(), cache._argument, *fresh, *work, *results)
+        for rows in settled.fillings():
+            launches.attend(*rows, cache._argument, *fresh, *work, *results)
     else:
         launches.attend(cache._argument, *fresh, *work)
     if launches.finish:

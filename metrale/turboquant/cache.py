@@ -163,8 +163,9 @@ class Cache(Summarized):
         shape = self.batch, longest, self.kv_heads, self.head_dim
         keys, values = (arrays.zeros(shape, F32, self._device) for _ in SIDES)
         if longest:
-            launch = kernels.decode(self._site(dtype), longest, F32)
-            launch(self._argument, keys.data.ptr, values.data.ptr, longest, self.head_dim)
+            launch = kernels.decode(self._site(dtype), self.batch, longest, F32)
+            sizes = longest, self.head_dim, 0, self.batch, False
+            launch(self._argument, keys.data.ptr, values.data.ptr, *sizes)
         return keys, values
 
     def to(self, device: str, *, capacity: int | None = None) -> Self:
@@ -293,11 +294,13 @@ class Cache(Summarized):
             )
         return lengths
 
-    def _longest_after(self, chunk: Chunk | None) -> int:
-        """The most tokens that a request can then hold."""
+    def _longest_seen(self, chunk: Chunk | None) -> int:
+        """The most tokens that a query can see, if it belongs to this chunk."""
         if self._is_capturing():
             return self.capacity
-        return int((self._lengths if chunk is None else chunk.lengths).max())
+        if chunk is None:
+            return int(self._lengths.max())
+        return int(chunk.lengths.max(initial=0, where=chunk.lengths > self._lengths))
 
     def _note(self, appended: Array, lengths: Array, dtype: np.dtype) -> None:
         if self._layout.bits != QJL and appended.size:

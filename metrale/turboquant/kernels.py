@@ -26,7 +26,7 @@ ATTEND_SOURCE = "turboquant/attend/kernel.cu"
 FINISH_SOURCE = "turboquant/attend/finish.cu"
 
 _CACHE_FIELDS = struct.Struct("6P2i64s")
-CACHE, CHUNK, DECODED = f"{_CACHE_FIELDS.size}s", "3Pi", "2P2i"
+CACHE, CHUNK, DECODED = f"{_CACHE_FIELDS.size}s", "3Pi", "2P5i0P"
 QUERIES, PLAN = "P3if", "3i"
 _THREADS, _WARPS = 128, 4
 _QJL_BLOCK_TOKENS = 8
@@ -154,11 +154,12 @@ def turn_ring(site: Site) -> runtime.Launch:
 
 
 @lru_cache(maxsize=1024)
-def decode(site: Site, tokens: int, output: np.dtype) -> runtime.Launch:
+def decode(site: Site, requests: int, tokens: int, output: np.dtype) -> runtime.Launch:
     source, options = decoder_of(site, output)
     kernel = runtime.kernel(source, "decode", f"{CACHE} {DECODED}", site.device, **options)
-    parts = min(ceil_div(tokens, 2), ceil_div(site.gpu.sms * _DECODERS_PER_SM, _streams(site)))
-    return runtime.Launch(kernel, (_streams(site), parts), _THREADS, dependent=True)
+    streams = requests * site.layout.kv_heads
+    parts = min(ceil_div(tokens, 2), ceil_div(site.gpu.sms * _DECODERS_PER_SM, streams))
+    return runtime.Launch(kernel, (streams, parts), _THREADS, dependent=True)
 
 
 @lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """The launches of attention for many queries, kernels/turboquant/prompt."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -7,15 +8,18 @@ import numpy as np
 from .. import runtime
 from ..arrays import KERNEL_TYPE
 from ..attention import PARTS, RESULTS
-from ..reference.gpu import ceil_div, round_up
+from ..reference.gpu import ceil_div, even_part, round_up
+from ..reference.slabs import slabs
 from ..reference.turboquant import PromptPlan
 from ..reference.turboquant.layout import PLAIN, SIDES
 from ..reference.turboquant.plans import PROMPT_ROWS
 from . import kernels
-from .cache import Cache
+from .cache import Cache, Chunk
 from .kernels import CACHE, CHUNK, DECODED, PLAN, QUERIES, Attention, Site
 
 SOURCE = "turboquant/prompt/kernel.cu"
+WORKSPACE_BYTES = 1 << 30
+"""Requests whose decoded tokens pass this are taken a few at a time."""
 
 _CALL = f"128s128s{DECODED}{CACHE}{CHUNK}{QUERIES}{PLAN}{PARTS}{RESULTS}"
 _THREADS, _BOX_COLUMNS, _BUFFERS, _BARRIER_BYTES = 384, 64, 4, 1024
@@ -46,16 +50,22 @@ def _shared_bytes(site: Site, cut: PromptPlan) -> int:
 
 @lru_cache(maxsize=4096)
 def attention(
-    site: Site, cut: PromptPlan, tokens: int, group: int, output: np.dtype, negates: bool
+    site: Site,
+    cut: PromptPlan,
+    requests: int,
+    tokens: int,
+    group: int,
+    output: np.dtype,
+    negates: bool,
 ) -> Attention:
-    streams = site.layout.batch * site.layout.kv_heads
-    jobs = streams * ceil_div(tokens * group, PROMPT_ROWS) * cut.splits
+    """Whose `attend` serves so many requests at a time."""
+    jobs = requests * site.layout.kv_heads * ceil_div(tokens * group, PROMPT_ROWS) * cut.splits
     attend = runtime.Launch(
         runtime.kernel(
             SOURCE, "attend", _CALL, site.device, **defines(site, cut, group, output, negates)
         ),
         # Requests of any lengths are balanced best by the GPU, but blocks that stay are quicker.
-        min(jobs, site.gpu.sms) if site.layout.batch == 1 else jobs,
+        min(jobs, site.gpu.sms) if requests == 1 else jobs,
         _THREADS,
         shared_bytes=_shared_bytes(site, cut),
         dependent=True,
@@ -69,27 +79,34 @@ def attention(
 class Settled:
     """A cache's keys and values as 16-bit rows: its own, or a workspace to decode them into."""
 
-    def __init__(self, cache: Cache, site: Site, cut: PromptPlan, longest: int) -> None:
-        layout, self._cache = site.layout, cache
-        is_own = layout.bits == PLAIN and layout.capacity > 0  # a tensor map needs an address
-        # Few sizes, so that the pieces of a long prompt reuse the pool's memory.
-        rounded = 1 << (longest - 1).bit_length()
-        positions = layout.capacity if is_own else max(min(rounded, layout.capacity), 1)
-        shape = layout.batch * layout.kv_heads, positions, layout.width
-        self._sides = [
-            cache._storage[side]
-            if is_own
-            else runtime.empty(shape, site.dtype, site.device, workspace=side)
-            for side in SIDES
-        ]
-        self._decode = None if layout.bits == PLAIN else kernels.decode(site, positions, site.dtype)
+    def __init__(self, cache: Cache, site: Site, cut: PromptPlan, chunk: Chunk | None) -> None:
+        layout, self._cache, self._is_causal = site.layout, cache, chunk is not None
+        if layout.bits == PLAIN and layout.capacity:  # a tensor map needs an address
+            self.requests, positions = layout.batch, layout.capacity
+            self._sides, self._decode = [cache._storage[side] for side in SIDES], None
+        else:
+            # Few sizes, so that the pieces of a long prompt reuse the pool's memory.
+            rounded = 1 << (cache._longest_seen(chunk) - 1).bit_length()
+            positions = max(min(rounded, layout.capacity), 1)
+            values = layout.kv_heads * positions * layout.width
+            self.requests = even_part(layout.batch, max(WORKSPACE_BYTES // (4 * values), 1))
+            self._sides = [
+                runtime.empty((self.requests, values), site.dtype, site.device, workspace=side)
+                for side in SIDES
+            ]
+            self._decode = kernels.decode(site, self.requests, positions, site.dtype)
         self._rows = *(side.data.ptr for side in self._sides), positions, layout.width
-        pitch, box = 2 * layout.width, (_BOX_COLUMNS, cut.tile_tokens, 1)
-        boxes = runtime.Boxes(2, shape[::-1], (pitch, pitch * positions), box, True)
-        self._maps = [runtime.tensor_maps_of(boxes)(address) for address in self._rows[:2]]
+        sizes, pitch = (layout.width, positions, self.requests * layout.kv_heads), 2 * layout.width
+        box = _BOX_COLUMNS, cut.tile_tokens, 1
+        tensor_map = runtime.tensor_maps_of(
+            runtime.Boxes(2, sizes, (pitch, pitch * positions), box, True)
+        )
+        self._maps = [tensor_map(address) for address in self._rows[:2]]
 
-    def filled(self) -> tuple:
-        """The first fields of the kernel's Call, for the tokens that the cache now holds."""
-        if self._decode:
-            self._decode(self._cache._argument, *self._rows)
-        return *self._maps, *self._rows
+    def fillings(self) -> Iterator[tuple]:
+        """For so many `requests` at a time, the first fields of the kernel's Call."""
+        for slab in slabs(self._cache.batch, most=self.requests):
+            rows = *self._rows, slab.start, slab.stop, self._is_causal
+            if self._decode:
+                self._decode(self._cache._argument, *rows)
+            yield *self._maps, *rows

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..attention import NO_TOP, Part, in_turn, nothing, sum_across
 from ..elementary import exp2_of_negative, polynomial
-from ..floats import F32, fma, padded
+from ..floats import F16, F32, fma, padded
 from ..gpu import ceil_div
 from ..slabs import slabs
 from ..sums import tensor_core_dot
@@ -15,22 +15,29 @@ from .layout import PAGE_TOKENS, SINKS, pages_at
 from .plans import PROMPT_ROWS, PromptPlan
 
 _ELEMENTS_AT_ONCE = 1 << 22
-_SLACK, _RANGE = np.float32(4), np.float32(131)
+_SLACK = np.float32(4)
 # Of degree four, with the least largest relative error from 2^f on [-1/2, 1/2].
 _EXP2 = [
     float.fromhex(c) for c in ("0x1.3a02ccp-7", "0x1.c9fc46p-5", "0x1.ec0378p-3", "0x1.62e12cp-1")
 ]
 
 
-def gain_of(factor: np.float32) -> np.float32:
+def _octaves(dtype: np.dtype) -> tuple[np.float32, np.float32]:
+    """weights.cuh's HIGHEST and RANGE."""
+    highest = np.float32(15) if dtype == F16 else _SLACK
+    return highest, 127 + highest
+
+
+def gain_of(factor: np.float32, dtype: np.dtype) -> np.float32:
     """From a product to weights.cuh's units. It is never zero, so that a mask stays infinite."""
-    return max(abs(factor) / _RANGE, np.finfo(F32).smallest_subnormal)
+    return max(abs(factor) / _octaves(dtype)[1], np.finfo(F32).smallest_subnormal)
 
 
-def weight_at(depth: np.ndarray) -> np.ndarray:
-    whole = np.rint(depth.astype(float) * _RANGE).astype(F32)
-    power = polynomial([*_EXP2, 1], fma(depth, -_RANGE, whole))
-    return (power.view(np.int32) + ((_SLACK - whole).astype(np.int32) << 23)).view(F32)
+def weight_at(depth: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    highest, span = _octaves(dtype)
+    whole = np.rint(depth.astype(float) * span).astype(F32)
+    power = polynomial([*_EXP2, 1], fma(depth, -span, whole))
+    return (power.view(np.int32) + ((highest - whole).astype(np.int32) << 23)).view(F32)
 
 
 def parts(
@@ -55,7 +62,9 @@ def parts(
             for split in range(splits):
                 starts = range(split * size, keys.shape[1], splits * size)
                 tiles = (_tile(at, size, keys, values, is_seen) for at in starts)
-                for field, value in zip(found, _attend(q, tiles, gain_of(factor)), strict=True):
+                for field, value in zip(
+                    found, _attend(q, tiles, gain_of(factor, q.dtype)), strict=True
+                ):
                     field[split] = value
             yield heads, some, found
 
@@ -84,6 +93,7 @@ def _tile(
 
 
 def _attend(q: np.ndarray, tiles: Iterable[list[np.ndarray]], gain: np.float32) -> Part:
+    highest, span = _octaves(q.dtype)
     ceiling, sums = np.full((*q.shape[:-1], 1), NO_TOP), np.zeros(q.shape, F32)
     totals = np.zeros((*q.shape[:-1], 4), F32)
     for keys, values, is_seen in tiles:
@@ -91,9 +101,9 @@ def _attend(q: np.ndarray, tiles: Iterable[list[np.ndarray]], gain: np.float32) 
         exact = products.max(axis=-1, keepdims=True).astype(float) * gain
         peak = exact.astype(F32)
         peak = np.where(peak > exact, np.nextafter(peak, -np.inf), peak)
-        earlier, ceiling = ceiling, np.where(peak <= ceiling, ceiling, peak + _SLACK / _RANGE)
-        shrink = exp2_of_negative((earlier - ceiling) * _RANGE)
-        weights = weight_at(np.fmax(fma(products, -gain, ceiling), 0).clip(max=1))
+        earlier, ceiling = ceiling, np.where(peak <= ceiling, ceiling, peak + _SLACK / span)
+        shrink = exp2_of_negative((earlier - ceiling) * span)
+        weights = weight_at(np.fmax(fma(products, -gain, ceiling), 0).clip(max=1), q.dtype)
         totals *= shrink
         for tokens in in_turn(is_seen.shape[-1], 4, 2).T:
             totals += weights[..., tokens]
@@ -102,6 +112,6 @@ def _attend(q: np.ndarray, tiles: Iterable[list[np.ndarray]], gain: np.float32) 
         sums = tensor_core_dot(
             weights.astype(q.dtype), np.where(is_harmful, 0, values), sums * shrink
         )
-    top = np.maximum(fma(ceiling[..., 0], _RANGE, -_SLACK), NO_TOP)
+    top = np.maximum(fma(ceiling[..., 0], span, -highest), NO_TOP)
     is_finite = np.isfinite(top) & np.isfinite(sums).all(axis=-1)
     return Part(top, np.where(is_finite, sum_across(totals), np.nan), sums)

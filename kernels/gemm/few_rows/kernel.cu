@@ -22,7 +22,7 @@ struct Fused {
   const float* gains;       // of the norm of x; no kernel writes them
   const ELEMENT* residual;  // in y's shape, if the ENDING is ADDED
   float eps, factor;
-  Appending<ELEMENT> appending;  // if it is APPENDED, which needs the norm too; y then has only the queries
+  Appending<ELEMENT> appending;  // if it is APPENDED, which needs the norm too; only the queries then go to y
   ScaleSource x_scale;           // for the RECIPE
 };
 

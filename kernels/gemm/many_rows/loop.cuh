@@ -187,7 +187,7 @@ template <class Activation, class Stored, int MOST_TOKENS, int GROUPS, int TILES
     for (bool is_last = false; !is_last;) {
       const Job current = job;
       const auto loaded = finisher.load(current, warp);
-      with_width<Schedule::VARIES_WIDTH ? 2 * WIDTH_STEP : TOKENS>(current.tokens, [&](auto& sums) {
+      with_width<Schedule::VARIES_WIDTH ? WIDTH_STEP : TOKENS>(current.tokens, [&](auto& sums) {
         multiply<Schedule::VARIES_WIDTH ? 1 : 2>(sums, lane, at);
         is_last = !schedule.next(job);
         finisher.finish(sums, loaded, current, is_last, warp);
@@ -195,14 +195,15 @@ template <class Activation, class Stored, int MOST_TOKENS, int GROUPS, int TILES
     }
   }
 
-  // Calls use(zeroed sums) for the first width from WIDTH on that holds the tokens. With more widths than these,
-  // the compiler runs out of registers and waits for each wgmma.
+  // Calls use(zeroed sums) for the first width from WIDTH on that holds the tokens.
   template <int WIDTH, class Use> DEVICE static void with_width(int tokens, Use use) {
-    if (WIDTH == TOKENS || tokens <= WIDTH) {
+    if constexpr (!is_wgmma_width(WIDTH)) {
+      with_width<WIDTH + WIDTH_STEP>(tokens, use);
+    } else if (WIDTH == TOKENS || tokens <= WIDTH) {
       Sums<WIDTH / MMA_COLUMNS> sums = {};
       use(sums);
     } else if constexpr (WIDTH < TOKENS) {
-      with_width<WIDTH + (WIDTH < 96 ? 2 : 1) * WIDTH_STEP>(tokens, use);
+      with_width<WIDTH + WIDTH_STEP>(tokens, use);
     }
   }
 

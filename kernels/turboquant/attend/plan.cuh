@@ -15,7 +15,7 @@ DEVICE void wait_then_let_finish_start() {
 struct Queries {
   const Half* rows;
   int requests, tokens, is_causal;
-  float factor;  // from a product to a score in units of log 2
+  float factor;  // from a product to a score in the units of the kernel's softmax
 
   DEVICE int tokens_of(Span span) const { return is_causal ? span.length - span.before : tokens; }
 };

@@ -13,7 +13,7 @@
 constexpr int CONSUMERS = 2, GROUP_ROWS = GROUP_WARPS * MMA_ROWS, ROWS = CONSUMERS * GROUP_ROWS;
 constexpr int TILE_TOKENS = STEP_TOKENS;
 
-// The queries' factor is a gain, as weights.cuh needs it.
+// It serves the requests that `settled` holds.
 struct Call {
   TensorMap settled_maps[2];
   Decoded<Half> settled;  // a plain cache's own rows, or decoded ones
@@ -44,10 +44,10 @@ struct Place {
     const u32 splits = IS_SPLIT ? call.plan.round_splits : 1, run = index / splits / call.cache.heads;
     const u32 runs = ceil_div(u32(call.queries.tokens) * HEAD_GROUP, ROWS);
     split = index % splits, head = index / splits % call.cache.heads;
-    request = run / runs, first_row = (runs - 1 - run % runs) * ROWS;
+    request = call.settled.first_request + run / runs, first_row = (runs - 1 - run % runs) * ROWS;
   }
 
-  DEVICE bool exists(const Call& call) const { return request < call.queries.requests; }
+  DEVICE bool exists(const Call& call) const { return request < call.settled.end_request; }
   DEVICE bool has_row(const Call& call, int row) const { return first_row + row < call.queries.tokens * HEAD_GROUP; }
 
   DEVICE u32 query_at(const Call& call, u32 row) const {

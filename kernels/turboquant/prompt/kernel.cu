@@ -141,9 +141,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   for (auto& turns : shared.tiles.turns) turns.init(STAGES, THREADS, 1, CONSUMERS * GROUP_WARPS);
   publish_barriers();
   __syncthreads();
-  // Any other kernel would crowd onto the SMs that end first.
   if (IS_SPLIT) wait_then_let_finish_start();
-  else wait_for_earlier_kernels();
+  else wait_for_earlier_kernels();  // an early start would crowd the next kernel onto the SMs that end first
   if (warp < GROUP_WARPS) {
     shrink_registers<56>();
     shared.tiles.fill(call, Side(warp % 2), warp / 2);

@@ -89,7 +89,8 @@ struct Tiles {
       const Job job(call, place);
 #pragma unroll 1
       for (int tile = (stage - taken) % STAGES; tile < job.tiles; tile += STAGES) {
-        const int first = job.first_entry(tile), stream = call.cache.stream(job.request, job.head);
+        const int first = job.first_entry(tile);
+        const int stream = call.cache.stream(job.request - call.settled.first_request, job.head);
         turns[side].wait_for_room(taken + tile);
         if (job.is_masked(tile)) {
           gather(buffer, call, job, side, first);

@@ -2,15 +2,15 @@
 //
 // A score is counted downwards from a ceiling, in units of RANGE octaves. One saturating FMA then scales it, shifts it
 // and keeps it in the exponential's range. The ceiling lies SLACK octaves above the score that last raised it, and a
-// weight is 2^SLACK there.
+// weight is 2^HIGHEST there. FP16 needs all of its range; BF16 must leave room for the sums of large values.
 #pragma once
 #include "attention/parts.cuh"
 
-constexpr float SLACK = 4.f, RANGE = 127.f + SLACK;
+constexpr float SLACK = 4.f, HIGHEST = is_same<ELEMENT, F16> ? 15.f : SLACK, RANGE = 127.f + HIGHEST;
 
-// 2^(SLACK - RANGE * depth), within 3e-6, for a depth from 0 to 1. The lowest octave is only tiny, and 1 gives zero.
+// 2^(HIGHEST - RANGE * depth), within 3e-6, for a depth from 0 to 1. The lowest octave is only tiny, and 1 gives zero.
 DEVICE float weight_at(float depth) {
-  constexpr float ROUNDER = 0x1.8p23f + SLACK;
+  constexpr float ROUNDER = 0x1.8p23f + HIGHEST;
   const float shifted = fmaf(depth, -RANGE, ROUNDER), fraction = fmaf(depth, -RANGE, ROUNDER - shifted);
   float power = 0x1.3a02ccp-7f;
   power = fmaf(power, fraction, 0x1.c9fc46p-5f);
@@ -45,7 +45,7 @@ struct RowSoftmax {
 
   // The total is NaN if the top or `spoiler` is not finite.
   DEVICE Tally tally(float spoiler) const {
-    const float top = max_or_nan(fmaf(ceiling, RANGE, -SLACK), NO_TOP);
+    const float top = max_or_nan(fmaf(ceiling, RANGE, -HIGHEST), NO_TOP);
     return {top, sum_across<1, 2>(fmaf(top, 0.f, total) + spoiler)};
   }
 };
