@@ -22,6 +22,7 @@ FORMATS: dict[str, int | str] = {
 }
 _HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128
 _CHECKED_TOKENS = 200
+_CHECKED_PROMPT = 512  # a longer prompt has no splits, so its start does not depend on its length
 _SMALL_APPENDS = 4  # to each cache in a replay, so that pages are encoded at their usual rate
 
 
@@ -99,10 +100,24 @@ def chunk(kind: str, length: int) -> Result:
     """A causal chunk, which attends and appends."""
     q = _gaussian(kind, 98, 1, length, _HEADS, _HEAD_DIM)
     out = runtime.cupy().empty_like(q)
+    _check_start_of_prompt(kind, q)
     us, moved = _appends(
         kind, length, lambda cache, k, v: turboquant.attend(q, cache, k=k, v=v, out=out)
     )
     return product_result(us, moved + 2 * q.nbytes, q.size * length)
+
+
+def _check_start_of_prompt(kind: str, q: Array) -> None:
+    """The twin is given one KV head's first tokens, and the plan of the whole."""
+    length, group = q.shape[1], _HEADS // _KV_HEADS
+    k, v = (_gaussian(kind, seed, 1, length, _KV_HEADS, _HEAD_DIM) for seed in range(2))
+    cache = turboquant.Cache(1, _KV_HEADS, _HEAD_DIM, length, bits=FORMATS[kind], device="cuda")
+    found = turboquant.attend(q, cache, k=k, v=v)[:, :_CHECKED_PROMPT, :group]
+    cut = reference.turboquant.plan(cache._layout, length, group, gpu=runtime.current_gpu())
+    head = reference.turboquant.Cache(cache._layout._replace(kv_heads=1), q.dtype)
+    k, v = (side[:, :_CHECKED_PROMPT, :1].get() for side in (k, v))
+    start = q[:, :_CHECKED_PROMPT, :group].get()
+    require_same(found.get(), reference.turboquant.attend(start, head, k=k, v=v, cut=cut)[0])
 
 
 def eager_step(kind: str, length: int) -> Result:
