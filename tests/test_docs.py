@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 import pytest
-from test_interop import jax, only_on_a_gpu, torch  # noqa: F401
+from test_interop import jax, only_on_a_gpu  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 DOCS = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/*.md"))
