@@ -1,13 +1,12 @@
 """How far the formats move a model's predictions."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from ..reference.slabs import slabs
 from .decoder import Ids, Model
-
-_ROWS_AT_ONCE = 64
 
 
 class Quality(NamedTuple):
@@ -29,25 +28,33 @@ def compare(
         first = None
         for name, source in chunks.items():
             logits = next(source)
-            first = logits if first is None else first
-            for start in range(0, len(logits), _ROWS_AT_ONCE):
-                rows = slice(start, start + _ROWS_AT_ONCE)
-                sums[name] += _sums(first[rows], logits[rows], targets[done:][: len(logits)][rows])
+            own = _Predictions.of(logits)
+            first = own if first is None else first
+            sums[name] += own.sums(first, targets[done:][: len(logits)])
             on_tokens(len(logits))
         done += len(logits)
     means = {name: total / done for name, total in sums.items()}
     return {name: Quality(float(np.exp(m[0])), *m[1:].tolist()) for name, m in means.items()}
 
 
-def _sums(first: np.ndarray, logits: np.ndarray, targets: np.ndarray) -> list[float]:
-    expected, actual = _log_softmax(first), _log_softmax(logits)
-    return [
-        -actual[np.arange(len(targets)), targets].sum(),
-        (np.exp(expected) * (expected - actual)).sum(),
-        (first.argmax(axis=1) == logits.argmax(axis=1)).sum(),
-    ]
+class _Predictions(NamedTuple):
+    logits: np.ndarray
+    best: np.ndarray
+    log_totals: np.ndarray
+    """Of each row's exponentials."""
 
+    @classmethod
+    def of(cls, logits: np.ndarray) -> Self:
+        tops, totals = logits.max(axis=1, keepdims=True), np.empty(len(logits))
+        for rows in slabs(*logits.shape):
+            totals[rows] = np.exp(logits[rows] - tops[rows]).sum(axis=1, dtype=float)
+        return cls(logits, logits.argmax(axis=1), tops[:, 0] + np.log(totals))
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    def sums(self, first: Self, targets: np.ndarray) -> list[float]:
+        """Of the targets' surprisals, the KLs from `first`, and the agreements with it."""
+        kl = (self.log_totals - first.log_totals).sum()
+        for rows in slabs(*self.logits.shape):
+            shares = np.exp(first.logits[rows] - first.log_totals[rows, None].astype(np.float32))
+            kl += np.sum(shares * (first.logits[rows] - self.logits[rows]), dtype=float)
+        surprisals = self.log_totals - self.logits[np.arange(len(targets)), targets]
+        return [surprisals.sum(), kl, (first.best == self.best).sum()]
