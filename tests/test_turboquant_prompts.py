@@ -48,6 +48,14 @@ def test_a_weight_is_an_exponential(dtype, highest):
     assert weight_at(np.array([0, 1], F32), dtype).tolist() == [2**highest, 0]
 
 
+@pytest.mark.parametrize(("tie", "towards"), [(0.25, 0), (0.75, 1)])
+def test_an_exponent_halfway_between_two_goes_to_the_even_one(tie, towards):
+    """As the kernel's FMA rounds it. The polynomial errs differently at its two ends."""
+    depths = np.array([tie, np.nextafter(F32.type(tie), F32.type(towards))], F32)
+    errors = weight_at(depths, F16) / np.exp2(15 - 142 * depths.astype(float))
+    np.testing.assert_allclose(*errors, rtol=5e-7)
+
+
 def test_fp16_weights_survive_beside_a_strong_sink(device):
     k, v = np.zeros((2, 1, 500, 1, 32), F16)
     k[:, 0, :, 0], v[:, 1:] = 18, 1

@@ -35,9 +35,9 @@ def gain_of(factor: np.float32, dtype: np.dtype) -> np.float32:
 
 def weight_at(depth: np.ndarray, dtype: np.dtype) -> np.ndarray:
     highest, span = _octaves(dtype)
-    whole = np.rint(depth.astype(float) * span).astype(F32)
-    power = polynomial([*_EXP2, 1], fma(depth, -span, whole))
-    return (power.view(np.int32) + ((highest - whole).astype(np.int32) << 23)).view(F32)
+    whole = np.rint(highest - depth.astype(float) * span).astype(F32)
+    power = polynomial([*_EXP2, 1], fma(depth, -span, highest - whole))
+    return (power.view(np.int32) + (whole.astype(np.int32) << 23)).view(F32)
 
 
 def parts(
@@ -52,7 +52,7 @@ def parts(
     """For some of the heads and a job's rows [kv_heads, rows, width] at a time."""
     length, size = int(cache.lengths[request]), cut.tile_tokens
     splits = min(cut.splits, ceil_div(length, size))
-    rows = -rows if factor < 0 else rows
+    rows, gain = -rows if factor < 0 else rows, gain_of(factor, rows.dtype)
     for heads in slabs(len(rows), length * rows.shape[-1], _ELEMENTS_AT_ONCE):
         decoded = cache.narrow(request, heads)
         for some in slabs(len(seen), most=PROMPT_ROWS):
@@ -62,9 +62,7 @@ def parts(
             for split in range(splits):
                 starts = range(split * size, keys.shape[1], splits * size)
                 tiles = (_tile(at, size, keys, values, is_seen) for at in starts)
-                for field, value in zip(
-                    found, _attend(q, tiles, gain_of(factor, q.dtype)), strict=True
-                ):
+                for field, value in zip(found, _attend(q, tiles, gain), strict=True):
                     field[split] = value
             yield heads, some, found
 
