@@ -76,6 +76,12 @@ def real(name: str, value: Any) -> float:
     return float(value)
 
 
+def positive(name: str, value: Any) -> float:
+    if (found := real(name, value)) <= 0:
+        raise ValueError(f"{name} is {found}; it must be positive")
+    return found
+
+
 def byte_array(name: str, value: object, min_ndim: int) -> Array:
     found = array(name, value, (U8, E4M3), min_ndim)
     return found if found.dtype == U8 else found.view(U8)

@@ -6,10 +6,10 @@ from .attention import sum_across
 from .elementary import LOG2_E, exp2_of_negative, sigmoid
 from .floats import F32, padded, round_to
 from .gpu import ceil_div, round_up
+from .seeds import splitmix64
 from .slabs import in_slabs
 
 NORM_PIECE = 8
-_MASK = (1 << 64) - 1
 
 
 def norm_warps(width: int) -> int:
@@ -117,10 +117,7 @@ def sampling_numbers(temperature: float, top_p: float) -> tuple[np.float32, int]
 
 
 def _mixed(state: int) -> int:
-    state = state + 0x9E3779B97F4A7C15 & _MASK
-    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-    state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
-    return state ^ state >> 31
+    return next(splitmix64(state))
 
 
 @np.errstate(all="ignore")
@@ -148,6 +145,6 @@ def sample(
             goal = (int(weights.sum()) * share >> 64) + 1
             weights[values < values[order[np.searchsorted(weights[order].cumsum(), goal)]]] = 0
         position = 0 if positions is None else int(positions[row]) & 0xFFFFFFFF
-        draw = _mixed(_mixed(seed) + (number << 32 | position) & _MASK)
+        draw = _mixed(_mixed(seed) + (number << 32 | position))
         ids[row] = np.searchsorted(weights.cumsum(), int(weights.sum()) * draw >> 64, "right")
     return ids

@@ -64,8 +64,7 @@ def _checked(scaling: object) -> tuple[str, dict[str, float]]:
         raise ValueError(f"{_NAME}: the scaling {kind!r} needs {min(missing)}")
     options = {key: arrays.real(f"{_NAME}: {key}", value) for key, value in given.items()}
     for key, value in options.items():
-        if value <= 0:
-            raise ValueError(f"{_NAME}: {key} is {value}; it must be positive")
+        arrays.positive(f"{_NAME}: {key}", value)
     return kind, options
 
 

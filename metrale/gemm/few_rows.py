@@ -82,25 +82,22 @@ def weight_maps(product: Product, plan: FewRows) -> Callable[[int], bytes]:
 
 
 def defines(product: Product, plan: FewRows, claim: Claim, room: int) -> dict[str, object]:
-    is_normed, _, recipe = product.fusion
-    held = product.k * bool(is_normed or recipe)
-    return (
-        product.defines
-        | ({"RECIPE": recipe} if recipe else {})
-        | {
-            "HELD_COLUMNS": held,
-            "NORM_SHARES": norm_warps(held),
-            "ENDING": product.fusion.ending,
-            "PLAN_IS_WIDE": int(plan.tokens > NARROW_TOKENS),
-            "PLAN_STRIPS": plan.strips,
-            "PLAN_WAYS": plan.ways,
-            "PLAN_SPLITS": plan.splits,
-            "BLOCK_WARPS": claim.warps,
-            "REGISTERS": claim.registers,
-            "TAKES_ALL_REGISTERS": int(claim.takes_all_registers),
-            "SHARED_BYTES": room,
-        }
-    )
+    fusion = product.fusion
+    held = product.k if fusion.is_normed or fusion.recipe else 0
+    found = product.defines | {
+        "HELD_COLUMNS": held,
+        "NORM_SHARES": norm_warps(held),
+        "ENDING": fusion.ending,
+        "PLAN_IS_WIDE": int(plan.tokens > NARROW_TOKENS),
+        "PLAN_STRIPS": plan.strips,
+        "PLAN_WAYS": plan.ways,
+        "PLAN_SPLITS": plan.splits,
+        "BLOCK_WARPS": claim.warps,
+        "REGISTERS": claim.registers,
+        "TAKES_ALL_REGISTERS": int(claim.takes_all_registers),
+        "SHARED_BYTES": room,
+    }
+    return found | {"RECIPE": fusion.recipe} if fusion.recipe else found
 
 
 def prepare(product: Product, plan: FewRows) -> Multiply:

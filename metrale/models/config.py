@@ -55,9 +55,7 @@ def _fields(given: dict[str, Any]) -> dict[str, Any]:
         return arrays.integer(key, given.get(key, default), 1, _MOST)
 
     def number(key: str, default: float) -> float:
-        if (value := arrays.real(key, given.get(key, default))) <= 0:
-            raise ValueError(f"{key} is {value}; it must be positive")
-        return value
+        return arrays.positive(key, given.get(key, default))
 
     family = given.get("model_type")
     if family not in FAMILIES:

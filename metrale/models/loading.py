@@ -171,8 +171,8 @@ class _Reader:
     def _array(self, name: str, dtype: np.dtype = BF16) -> np.ndarray:
         if name not in self.file:
             raise CheckpointError(f"{name} is missing")
-        if self.file[name].dtype not in FLOATS:
-            raise CheckpointError(f"{name} has dtype {self.file[name].dtype}; it must hold floats")
-        self.used.add(name)
         found = self.file[name]
+        if found.dtype not in FLOATS:
+            raise CheckpointError(f"{name} has dtype {found.dtype}; it must hold floats")
+        self.used.add(name)
         return found if found.dtype == dtype else found.astype(F32).astype(dtype)

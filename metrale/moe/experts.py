@@ -49,8 +49,7 @@ class Experts(Summarized):
             raise ValueError(
                 f"moe.Experts: activation is {activation!r}; it must be in {ACTIVATIONS}"
             )
-        if clamp is not None and not (clamp := arrays.real("moe.Experts: clamp", clamp)) > 0:
-            raise ValueError(f"moe.Experts: clamp is {clamp}; it must be positive")
+        clamp = None if clamp is None else arrays.positive("moe.Experts: clamp", clamp)
         first_id = arrays.integer("moe.Experts: first_id", first_id, 0, 1 << 30)
         ups, downs = _matrices("up", up), _matrices("down", down)
         gates = None if gate is None else _matrices("gate", gate)

@@ -79,24 +79,22 @@ def _rows(results: Any, peers: Peers) -> list[_Row]:
         if "floor_us" not in result:
             continue
         case = result["case"]
-        us, floor_us = (_time(f"{name}[{key!r}]", result.get(key)) for key in ("us", "floor_us"))
+        us, floor_us = (
+            arrays.positive(f"{name}[{key!r}]", result.get(key)) for key in ("us", "floor_us")
+        )
         row, name = _Row(case, us, floor_us), f"{_NAME}: peers[{case!r}]"
         if not isinstance(others := peers.get(case, {}), Mapping):
             raise TypeError(f"{name} is {others!r}; it must map each peer's name to its time")
         if others:
-            times = {peer: _time(f"{name}[{peer!r}]", time) for peer, time in others.items()}
+            times = {
+                peer: arrays.positive(f"{name}[{peer!r}]", time) for peer, time in others.items()
+            }
             best = min(times, key=times.__getitem__)
             row = row._replace(peer=best, peer_us=times[best])
         rows.append(row)
     if not rows:
         raise ValueError(f"{_NAME}: results has no case with a floor; it needs one of a GPU kernel")
     return rows
-
-
-def _time(name: str, value: object) -> float:
-    if (us := arrays.real(name, value)) <= 0:
-        raise ValueError(f"{name} is {us}; it must be positive")
-    return us
 
 
 def _draw_times(ax: Axes, rows: list[_Row]) -> None:

@@ -8,35 +8,25 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..floats import F32, fma
+from ..seeds import GOLDEN, WORD, splitmix64
 from ..sums import tensor_core_dot
 from .layout import GROUP
-
-_WORD = (1 << 64) - 1
-_GOLDEN = 0x9E3779B97F4A7C15
-
-
-def _splitmix64(state: int) -> Iterator[int]:
-    while True:
-        mixed = state = (state + _GOLDEN) & _WORD
-        for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            mixed = (mixed ^ mixed >> shift) * multiplier & _WORD
-        yield mixed ^ mixed >> 31
 
 
 def _xoshiro256(seed: int) -> Iterator[int]:
     def turned(word: int, bits: int) -> int:
-        return (word << bits | word >> 64 - bits) & _WORD
+        return (word << bits | word >> 64 - bits) & WORD
 
-    a, b, c, d = islice(_splitmix64(seed), 4)
+    a, b, c, d = islice(splitmix64(seed), 4)
     while True:
-        yield turned(b * 5 & _WORD, 7) * 9 & _WORD
-        a, b, c, d = a ^ b ^ d, a ^ b ^ c, (a ^ c ^ b << 17) & _WORD, turned(b ^ d, 45)
+        yield turned(b * 5 & WORD, 7) * 9 & WORD
+        a, b, c, d = a ^ b ^ d, a ^ b ^ c, (a ^ c ^ b << 17) & WORD, turned(b ^ d, 45)
 
 
 @lru_cache(maxsize=1024)
 def signs(head_dim: int, *, seed: int = 0, layer: int = 0) -> np.ndarray:
     """[2, head_dim] of plus or minus one: for the rotation, and for QJL's second one."""
-    seeds = seed ^ layer, ((seed ^ layer) * _GOLDEN + 1) & _WORD
+    seeds = seed ^ layer, ((seed ^ layer) * GOLDEN + 1) & WORD
     found = np.array(
         [[d % 2 * 2 - 1 for d in islice(_xoshiro256(s), head_dim)] for s in seeds], F32
     )
