@@ -5,7 +5,7 @@ import zlib
 from functools import partial
 
 import numpy as np
-from helpers import A100, few_rows_variants, gaussian, host, on, planned_for, wild
+from helpers import A100, DATA, few_rows_variants, gaussian, host, on, planned_for, wild
 from safetensors.numpy import save_file
 
 from metrale import decode, nvfp4, turboquant
@@ -118,6 +118,18 @@ def seeded_tensor(name, shape):
         return gains(seed, *shape).astype(BF16)
     is_matrix = len(shape) > 1 and "embed" not in name
     return gaussian(seed, *shape, sigma=shape[-1] ** -0.5 if is_matrix else 0.3)
+
+
+def recorded_model(family):
+    """A tiny configuration, and its tensors' shapes."""
+    with np.load(DATA / "transformers_models.npz") as recorded:
+        return json.loads(recorded[f"{family}.json"].tobytes())
+
+
+def tiny(folder, family, tensors=(), **changes):
+    config, shapes = recorded_model(family)
+    folder.mkdir(exist_ok=True)
+    return write_model(folder, config | changes, shapes | dict(tensors))
 
 
 def write_model(folder, config, shapes):

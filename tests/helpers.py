@@ -1,3 +1,4 @@
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,15 @@ def on(device, value):
     if isinstance(value, nvfp4.Tensor):
         return value.to(device)
     return value if device == "cpu" or value is None else runtime.cupy().asarray(value)
+
+
+def with_peak(call):
+    """Its result, and the most host memory that it held."""
+    tracemalloc.start()
+    try:
+        return call(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def host(value):

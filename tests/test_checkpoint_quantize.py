@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pytest
 from checkpoint_helpers import ATTENTION, CONFIG, MLP, WEIGHTS, contents, save_model
-from decode_helpers import write_model
+from decode_helpers import tiny
 from helpers import DATA, assert_same_bytes, gaussian, relative_error
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,13 +24,6 @@ every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.fixture
 def source(tmp_path):
     return save_model(tmp_path / "source")
-
-
-def tiny(folder, family):
-    with np.load(DATA / "transformers_models.npz") as recorded:
-        config, shapes = json.loads(recorded[f"{family}.json"].tobytes())
-    folder.mkdir()
-    return write_model(folder, config, shapes)
 
 
 def decoded_copy(folder, target):

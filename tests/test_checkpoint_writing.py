@@ -5,13 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-import tracemalloc
 from fnmatch import fnmatchcase
 
 import huggingface_hub
 import pytest
 from checkpoint_helpers import contents, save_model
-from helpers import gaussian
+from helpers import gaussian, with_peak
 
 from metrale import checkpoints
 from metrale.checkpoints import quantize
@@ -41,10 +40,9 @@ def test_shards_are_bounded_listed_and_hold_the_same(source, tmp_path):
 def test_memory_is_bounded_by_a_shard(tmp_path):
     weight = gaussian(0, 64, 512)
     source = save_model(tmp_path / "source", {f"layers.{i}.fc.weight": weight for i in range(200)})
-    tracemalloc.start()
-    written = quantize(source, tmp_path / "new", recipe="modelopt", shard_bytes=200_000)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    written, peak = with_peak(
+        lambda: quantize(source, tmp_path / "new", recipe="modelopt", shard_bytes=200_000)
+    )
     assert peak < written.nbytes / 2
 
 

@@ -14,7 +14,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from turboquant_helpers import stored
+from turboquant_helpers import float64_attention, stored
 
 from metrale import decode, gemm, nvfp4, turboquant
 from metrale.reference.floats import BF16, F16, F32
@@ -39,15 +39,13 @@ def turned(x, theta=10000.0):
     return np.concatenate([result.real, result.imag], axis=-1)
 
 
-def float64_attention(x, weights, has_rope):
+def float64_block(x, weights, has_rope):
     inner, head_dim = normed(x, weights["norm"]), len(weights["q"]) // weights["heads"]
     q, k, v = (projected(inner, weights, key).reshape(*x.shape[:2], -1, head_dim) for key in "qkv")
     if "q_norm" in weights:
         q, k = normed(q, weights["q_norm"]), normed(k, weights["k_norm"])
     q, k = (turned(q), turned(k)) if has_rope else (q, k)
-    k, v = (side.repeat(q.shape[2] // side.shape[2], axis=2) for side in (k, v))
-    scores = np.exp(np.einsum("bqhd,bkhd->bhqk", q, k) / np.sqrt(head_dim)) * np.tri(x.shape[1])
-    heads = np.einsum("bhqk,bkhd->bqhd", scores / scores.sum(axis=-1, keepdims=True), v)
+    heads, _ = float64_attention(q, k, v, seen=np.arange(1, x.shape[1] + 1))
     return projected(heads.reshape(*x.shape[:2], -1), weights, "o") * weights.get("factor", 1)
 
 
@@ -69,7 +67,7 @@ def test_attention_from_a_prompt_and_by_steps(device, is_nvfp4, has_extras, has_
     steps = [x[:, :7], x[:, 7], x[:, 8]]
     ys = [decode.attention(on(device, s), block, cache, rope=rope, residual=None) for s in steps]
     y = np.concatenate([host(each).reshape(3, -1, 96) for each in ys], axis=1)
-    assert relative_error(y, float64_attention(as_float64(x), weights, has_rope)) < 2 * ROUNDING
+    assert relative_error(y, float64_block(as_float64(x), weights, has_rope)) < 2 * ROUNDING
     assert cache.lengths.tolist() == [9] * 3
 
 
@@ -216,8 +214,8 @@ def test_rope_inside_the_product_gives_the_stages_bytes(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("batch", "has_extras"), [(2, True), (1, False)])
-def test_replayed_steps_stop_at_the_capacity(cp, batch, has_extras):
+@pytest.mark.parametrize(("batch", "has_extras", "requests"), [(2, True, "0, 1"), (1, False, "0")])
+def test_replayed_steps_stop_at_the_capacity(cp, batch, has_extras, requests):
     block = decode.Attention(**attention_weights(64, 5, 1, 32, has_extras))
     x = gaussian(0, batch, 64)
     twin, cache = (turboquant.Cache(batch, 1, 32, 4, bits=16, device=d) for d in ("cpu", "cuda"))
@@ -233,7 +231,7 @@ def test_replayed_steps_stop_at_the_capacity(cp, batch, has_extras):
             graph.launch()
             assert_same_bytes(y, decode.attention(x, block, twin, rope=rope))
         graph.launch()
-        with pytest.raises(ValueError, match=r"request 0(, 1)? was dropped"):
+        with pytest.raises(ValueError, match=f"request {requests} was dropped"):
             _ = cache.lengths
         assert cache.lengths.tolist() == [4] * batch
         for found, expected in zip(cache.decode(), twin.decode(), strict=True):

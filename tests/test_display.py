@@ -1,15 +1,13 @@
 """The reprs, and the explanation of a block."""
 
-import json
 import pickle
 import re
-import tracemalloc
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from decode_helpers import write_model
-from helpers import DATA, any_tensor, assert_same_bytes, gaussian, host, on, wild
+from decode_helpers import recorded_model, tiny
+from helpers import any_tensor, assert_same_bytes, gaussian, host, on, wild, with_peak
 from hypothesis import given
 from hypothesis import strategies as st
 from moe_helpers import layer
@@ -125,9 +123,8 @@ def test_a_pool_counts_its_rope_values_and_scales(device, scales, row_bytes):
 @pytest.mark.parametrize("family", ["llama3", "granite-moe"])
 @pytest.mark.parametrize("weights", ["nvfp4", "bf16"])
 def test_a_model_counts_each_matrix_of_its_checkpoint_once(device, tmp_path, family, weights):
-    with np.load(DATA / "transformers_models.npz") as file:
-        config, shapes = json.loads(file[f"{family}.json"].tobytes())
-    model = models.load(write_model(tmp_path, config, shapes), weights=weights, device=device)
+    _, shapes = recorded_model(family)
+    model = models.load(tiny(tmp_path, family), weights=weights, device=device)
     values = sum(int(np.prod(shape)) for shape in shapes.values() if len(shape) > 1)
     assert f"weights={weights!r}" in repr(model)
     assert ("recipe='search'" in repr(model)) == (weights == "nvfp4")
@@ -153,10 +150,7 @@ def test_what_holds_no_values_has_no_bits_a_value(device):
 def test_a_repr_copies_nothing():
     codes, scales = (np.broadcast_to(U8.type(1), (1 << 20, size)) for size in (1 << 19, 1 << 16))
     huge = from_parts(codes, scales, np.float32(1), False)
-    tracemalloc.start()
-    shown = repr(huge), huge._repr_html_()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    shown, peak = with_peak(lambda: (repr(huge), huge._repr_html_()))
     assert all("618.5 GB" in each for each in shown)
     assert peak < 1 << 20
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import tokenizers
-from decode_helpers import write_model
+from decode_helpers import tiny
 from helpers import DATA, assert_same_bytes, relative_error
 from typer.testing import CliRunner
 
@@ -20,11 +20,6 @@ IDS = RECORDED["ids"]
 FAMILIES = [name.removesuffix(".json") for name in RECORDED if name.endswith(".json")]
 GREEDY = json.loads((DATA / "transformers_greedy.json").read_text())
 BF16_ACTIVATIONS = 0.02
-
-
-def tiny(folder, family, tensors=(), **changes):
-    config, shapes = json.loads(RECORDED[f"{family}.json"].tobytes())
-    return write_model(folder, config | changes, shapes | dict(tensors))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

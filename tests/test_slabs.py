@@ -1,8 +1,7 @@
 """The twins' slabs change no byte, and keep their memory near the size of the result."""
 
-import tracemalloc
-
 import pytest
+from helpers import with_peak
 
 from metrale.bench.operations import CALLS
 from metrale.reference import slabs
@@ -28,9 +27,5 @@ def test_small_slabs_change_no_byte(monkeypatch, operation):
 @pytest.mark.parametrize("name", ["rms_norm", "add", "gate", "embed", "route", "write_entries"])
 def test_a_large_input_needs_little_more_than_its_result(name):
     function, given = CALLS[name](8192, 512)
-    tracemalloc.start()
-    try:
-        function(*given)
-        assert tracemalloc.get_traced_memory()[1] < 2 * 8192 * 512 * 2  # twice a BF16 matrix
-    finally:
-        tracemalloc.stop()
+    _, peak = with_peak(lambda: function(*given))
+    assert peak < 2 * 8192 * 512 * 2  # twice a BF16 matrix

@@ -2,11 +2,10 @@
 
 import dataclasses
 import json
-import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import gaussian, on, wild
+from helpers import gaussian, on, wild, with_peak
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -281,9 +280,6 @@ def test_no_cause_is_named_for_unrelated_data_or_noise(n, blocks, seed):
 def test_memory_stays_near_the_size_of_one_side(shape):
     actual, expected = (np.random.default_rng(i).random(shape, F32) for i in range(2))
     actual.flat[:200_001] = expected.flat[:200_001]
-    tracemalloc.start()
-    report = compare(actual, expected)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    report, peak = with_peak(lambda: compare(actual, expected))
     assert report.differences[0].first == np.unravel_index(200_001, shape)
     assert peak < 1.5 * actual.nbytes

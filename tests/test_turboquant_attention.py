@@ -10,6 +10,7 @@ from turboquant_helpers import (
     attend_on,
     every_format,
     filled,
+    filled_over_nan,
     float64_attention,
     paged_formats,
     stored,
@@ -116,11 +117,7 @@ def test_no_query_sees_a_later_token(device, bits, poison):
 @every_format
 def test_unused_memory_and_capacity_change_nothing(device, bits):
     (k, v), q = tokens(0, 3, 110, 2, 64), gaussian(5, 3, 9, 8, 64)
-    dirty = turboquant.Cache(3, 2, 64, 9000, bits=bits, dtype=BF16, device=device)
-    for name, array in dirty._storage.items():
-        if name != "requests":
-            array.view(np.uint8)[...] = 0xFF  # NaN in every float type
-    dirty.append(on(device, k), on(device, v), counts=[110, 0, 21])
+    dirty = filled_over_nan(device, k, v, counts=[110, 0, 21], bits=bits)
     clean = filled(device, k, v, counts=[110, 0, 21], spare=9, bits=bits)
     for arguments in [(), (k[:, :9], v[:, :9])]:
         assert_all_same(*(attend_on(device, q, cache, *arguments) for cache in (dirty, clean)))

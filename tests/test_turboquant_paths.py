@@ -7,6 +7,7 @@ import pytest
 from helpers import A100, assert_all_same, assert_same_bytes, gaussian, on, wild
 from turboquant_helpers import (
     attend_on,
+    both,
     every_format,
     exercise,
     filled,
@@ -19,10 +20,6 @@ from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16, F32
 
 pytestmark = pytest.mark.gpu
-
-
-def both(run):
-    assert_all_same(run("cuda"), run("cpu"))
 
 
 @every_format

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from turboquant_helpers import (
     FORMATS,
     attend_on,
+    both,
     every_format,
     exercise,
     filled,
+    filled_over_nan,
     float64_attention,
     stored,
     tokens,
@@ -27,10 +29,6 @@ from metrale.turboquant import prompts
 
 ONE_SM = Gpu(90, 1)
 with_and_without_splits = pytest.mark.parametrize("gpu", [H100, ONE_SM], ids=["splits", "whole"])
-
-
-def both(run):
-    assert_all_same(run("cuda"), run("cpu"))
 
 
 def test_these_tests_take_the_prompts_kernel():
@@ -140,11 +138,7 @@ def test_the_largest_fp16_values_stay_finite(device, bits):
 @with_and_without_splits
 def test_unused_memory_and_capacity_change_nothing(device, bits, gpu):
     (k, v), q = tokens(0, 3, 140, 1, 32), gaussian(5, 3, 64, 4, 32)
-    dirty = turboquant.Cache(3, 1, 32, 9000, bits=bits, dtype=BF16, device=device)
-    for name, array in dirty._storage.items():
-        if name != "requests":
-            array.view(np.uint8)[...] = 0xFF
-    dirty.append(on(device, k), on(device, v), counts=[140, 0, 21])
+    dirty = filled_over_nan(device, k, v, counts=[140, 0, 21], bits=bits)
     clean = filled(device, k, v, counts=[140, 0, 21], spare=64, bits=bits)
     with planned_for(gpu, device):
         for arguments in [(), (k[:, :64], v[:, :64])]:

@@ -2,7 +2,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from helpers import A100, as_float64, gaussian, host, on, planned_for
+from helpers import A100, as_float64, assert_all_same, gaussian, host, on, planned_for
 
 from metrale import turboquant
 from metrale.reference import H100, Gpu
@@ -25,6 +25,21 @@ def filled(device, k, v, *, counts=None, spare=0, **options):
     cache = turboquant.Cache(batch, heads, head_dim, count + spare, device=device, **options)
     cache.append(on(device, k), on(device, v), counts=counts)
     return cache
+
+
+def filled_over_nan(device, k, v, *, counts, bits):
+    """With far more room than it needs, and NaN of every float type wherever it holds no token."""
+    batch, _, heads, head_dim = k.shape
+    cache = turboquant.Cache(batch, heads, head_dim, 9000, bits=bits, dtype=BF16, device=device)
+    for name, array in cache._storage.items():
+        if name != "requests":
+            array.view(np.uint8)[...] = 0xFF
+    cache.append(on(device, k), on(device, v), counts=counts)
+    return cache
+
+
+def both(run):
+    assert_all_same(run("cuda"), run("cpu"))
 
 
 def attend_on(device, q, cache, k=None, v=None, **options):
