@@ -46,10 +46,32 @@ def view_of(value: Any) -> Any | None:
             loans.borrow(array, value)
         return array if export.dtype is None else array.view(export.dtype)
     if hasattr(value, "__cuda_array_interface__"):
-        array = runtime.cupy().asarray(value)
+        # CuPy would copy an array that is not on the current GPU, and writes to it would be lost.
+        with runtime.on_device(_device_holding(value.__cuda_array_interface__["data"][0])):
+            array = runtime.cupy().asarray(value)
         loans.borrow(array, value)
         return array
     return None
+
+
+def is_writable(array: Any) -> bool:
+    """Of a result of `view_of`. CuPy has no flag for it, so the array's own library is asked."""
+    if isinstance(array, np.ndarray):
+        return array.flags.writeable
+    if (source := loans.source_of(array)) is None:
+        return True
+    if "jax" in sys.modules and isinstance(source, sys.modules["jax"].Array):
+        return False
+    return hasattr(source, "__dlpack__") or not source.__cuda_array_interface__["data"][1]
+
+
+def _device_holding(address: int) -> int:
+    cuda = runtime.cupy().cuda.runtime
+    if not address:  # an empty array
+        return cuda.getDevice()
+    if (device := cuda.pointerGetAttributes(address).device) < 0:
+        raise ValueError(f"__cuda_array_interface__ gives {address:#x}, which is not GPU memory")
+    return device
 
 
 class _AsUnsigned:

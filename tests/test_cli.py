@@ -216,3 +216,35 @@ def test_doctor_agrees_with_the_runtime():
     assert findings["metrale"]["ok"]
     assert findings["kernels"]["ok"] == runtime.is_available()
     assert "the kernels do not" in metrale("doctor", gpu=False).stdout
+
+
+VENDORS = [DATA / "checkpoints" / name for name in ("modelopt", "compressed-tensors")]
+
+
+@pytest.mark.parametrize(
+    ("closed", "arguments"),
+    [
+        ("stdout", ["compare", VENDORS[0], VENDORS[0]]),
+        ("stdout", ["compare", *VENDORS, "--json"]),
+        ("stdout", ["inspect", VENDORS[0]]),
+        ("stdout", ["bench", "--list"]),
+        ("stdout", ["--help"]),
+        ("stderr", ["check", VENDORS[0]]),
+        ("stderr", ["compare", "absent.npy", "absent.npy"]),
+    ],
+)
+def test_a_closed_pipe_is_no_verdict(closed, arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, closed: pipe}
+        run = subprocess.run([sys.executable, "-m", "metrale", *arguments], **streams)
+    assert run.returncode == 141
+    assert b"Error" not in (run.stderr or b"")
+
+
+def test_a_crash_is_no_verdict():
+    script = "from metrale import cli; cli.app = lambda prog_name: {}['key']; cli.main()"
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.returncode == 2
+    assert "KeyError: 'key'" in run.stderr

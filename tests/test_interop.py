@@ -1,4 +1,4 @@
-"""torch, JAX and NCCL. Each test is skipped where its library is missing."""
+"""Other libraries' arrays, and NCCL. Each test is skipped where its library is missing."""
 
 import os
 import runpy
@@ -6,7 +6,9 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from helpers import any_tensor, assert_same_bytes, gaussian, host, on, relative_
 
 from metrale import fp8kv, gemm, interop, nvfp4, runtime
 from metrale.reference.floats import BF16, F16
+from metrale.runtime import loans
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "shards.py"
 CLOCKS = 200_000_000
@@ -175,3 +178,70 @@ def test_the_example_runs_on_nccl(cp):
     errors = [float(line.split()[6]) for line in printed.splitlines() if line.startswith("GPU ")]
     assert len(errors) == 2 * cp.cuda.runtime.getDeviceCount()
     assert max(errors) < 2.0**-8
+
+
+def with_only_the_cuda_array_interface(array):
+    return SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__, owner=array)
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """A stand-in for CuPy, in which an address tells its GPU. `asarray` copies as CuPy's does."""
+    current, holders = [0], {0x100: 0, 0x200: 1}
+
+    @contextmanager
+    def on_device(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    def asarray(value):
+        address = value.__cuda_array_interface__["data"][0]
+        is_here = not address or holders[address] == current[-1]
+        data = SimpleNamespace(ptr=address if is_here else 0xC0B1, device_id=current[-1])
+        return SimpleNamespace(data=data, base=None)
+
+    cuda = SimpleNamespace(
+        getDevice=lambda: current[-1],
+        pointerGetAttributes=lambda address: SimpleNamespace(device=holders.get(address, -2)),
+    )
+    cupy, lent = SimpleNamespace(asarray=asarray, cuda=SimpleNamespace(runtime=cuda)), {}
+    monkeypatch.setattr(runtime, "cupy", lambda: cupy)
+    monkeypatch.setattr(runtime, "on_device", on_device)
+    monkeypatch.setattr(loans, "_lent", lent)
+    monkeypatch.setattr(loans, "borrow", lambda view, source: lent.update({id(view): source}))
+
+
+def lying_at(address, read_only=False):
+    return SimpleNamespace(__cuda_array_interface__={"data": (address, read_only)})
+
+
+@pytest.mark.parametrize(("address", "index"), [(0x100, 0), (0x200, 1), (0, 0)])
+def test_an_array_stays_on_its_gpu(two_gpus, address, index):
+    data = interop.view_of(lying_at(address)).data
+    assert (data.ptr, data.device_id) == (address, index)
+
+
+def test_an_address_on_no_gpu_is_refused(two_gpus):
+    with pytest.raises(ValueError, match="0x300, which is not GPU memory"):
+        interop.view_of(lying_at(0x300))
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_an_array_may_say_that_it_is_read_only(two_gpus, read_only):
+    assert interop.is_writable(interop.view_of(lying_at(0x100, read_only))) != read_only
+
+
+@pytest.mark.gpu
+def test_jax_arrays_are_read_only(jax):
+    assert not interop.is_writable(interop.view_of(jax.numpy.asarray(X)))
+
+
+@pytest.mark.gpu
+def test_a_write_reaches_an_array_on_the_last_gpu(cp):
+    with cp.cuda.Device(cp.cuda.runtime.getDeviceCount() - 1):
+        source, out = on("cuda", W.scales), cp.zeros(W.scales.T.shape, np.uint8)
+    given = [with_only_the_cuda_array_interface(array) for array in (source, out)]
+    assert nvfp4.transpose(given[0], out=given[1]).data.ptr == out.data.ptr
+    with out.device:
+        assert_same_bytes(out, W.scales.T.copy())

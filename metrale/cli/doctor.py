@@ -10,7 +10,7 @@ import typer
 
 from .. import __version__, gemm, nvfp4, runtime
 from ..reference.floats import BF16
-from ..runtime import compiler, setup
+from ..runtime import compiler, probe, setup
 from .options import JsonFlag
 from .terminal import print_json, say
 
@@ -21,12 +21,12 @@ def doctor(as_json: JsonFlag = False) -> None:
     The exit status is 1 if there is an NVIDIA driver but the kernels cannot run.
     """
     findings: dict[str, dict[str, object]] = {}
-    for name, probe in _PROBES.items():
-        if name in ("GPU", "kernels") and not all(findings[need]["ok"] for need in _NEEDS):
+    for name, find in _PROBES.items():
+        if not all(findings[need]["ok"] for need in _NEEDS.get(name, ())):
             findings[name] = {"ok": False, "detail": "Not tried, for want of the above."}
             continue
         try:
-            findings[name] = {"ok": True, "detail": probe()}
+            findings[name] = {"ok": True, "detail": find()}
         except RuntimeError as error:
             findings[name] = {"ok": False, "detail": str(error)}
 
@@ -37,7 +37,7 @@ def doctor(as_json: JsonFlag = False) -> None:
         for name, finding in findings.items():
             say(f"{'ok' if finding['ok'] else 'NO':<3}{name:<9}{finding['detail']}")
         say("Kernels and twins work." if works else "The NumPy twins work; the kernels do not.")
-    if setup.has_driver() and not works:
+    if probe.driver_library() and not works:
         raise typer.Exit(1)
 
 
@@ -87,7 +87,7 @@ def _kernels() -> str:
     return "a small product ran, and gave the twin's bytes"
 
 
-_NEEDS = ("driver", "CuPy", "NVRTC")
+_NEEDS = {"GPU": ("driver", "CuPy", "NVRTC"), "kernels": ("GPU",)}
 _PROBES: dict[str, Callable[[], str]] = {
     "metrale": _package,
     "cache": _cache,

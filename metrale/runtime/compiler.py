@@ -21,6 +21,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "metrale"
 
 
+def target_of(arch: int) -> str:
+    """Hopper's kernels use wgmma, which only sm_90a has. The portable ones need no such target."""
+    return "sm_90a" if arch == 90 else f"sm_{arch}"
+
+
 def cubin(source: str, defines: Mapping[str, object], target: str) -> bytes:
     """The machine code of `kernels/<source>` for a target such as "sm_90a"."""
     # No fused or flushed arithmetic that the source does not spell out: the twins must follow it.

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from ..reference import H100, Gpu
-from . import setup
+from . import probe, setup
 
 _assumed: ContextVar[Gpu | None] = ContextVar("assumed_gpu", default=None)
 
@@ -29,7 +29,7 @@ def why_unavailable() -> str | None:
 
 
 def is_available() -> bool:
-    """Whether there is a GPU that the kernels can run on."""
+    """Whether there is a GPU that the kernels can run on. Asking initialises CUDA."""
     return why_unavailable() is None
 
 
@@ -45,6 +45,7 @@ def real_gpu(device: int) -> Gpu:
         raise setup.Unavailable(
             f"GPU {device} is sm_{gpu.arch}; the kernels need sm_{setup.OLDEST_ARCH} or newer."
         )
+    setup.require_nvrtc_for(gpu.arch)
     return gpu
 
 
@@ -65,8 +66,14 @@ def gpu_of(device: int) -> Gpu:
 
 
 def current_gpu() -> Gpu:
-    """The GPU that twins mirror: the current device, or an H100 if there is none."""
-    return _assumed.get() or (real_gpu(cupy().cuda.runtime.getDevice()) if is_available() else H100)
+    """The GPU that twins mirror: the current device if it is sm_80 or newer, or else an H100.
+
+    It never initialises CUDA, and the answer is the same before and after something else does.
+    """
+    if assumed := _assumed.get():
+        return assumed
+    found = probe.arch_and_sms()
+    return Gpu(*found) if found and found[0] >= setup.OLDEST_ARCH else H100
 
 
 @contextmanager

@@ -17,8 +17,7 @@ _TAIL_BYTES = 64  # the driver also reads the padding at the end of a structure
 
 @cache
 def _module(source: str, defines: tuple[tuple[str, object], ...], device: int) -> Any:
-    arch = real_gpu(device).arch
-    code = compiler.cubin(source, dict(defines), f"sm_{arch}{'a' if arch == 90 else ''}")
+    code = compiler.cubin(source, dict(defines), compiler.target_of(real_gpu(device).arch))
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file, cupy().cuda.Device(device):
         file.write(code)
         file.flush()

@@ -28,9 +28,14 @@ def borrow(view: Any, lent: Any) -> None:
     weakref.finalize(view, _end, id(view), view.data.device_id).atexit = False
 
 
+def source_of(array: Any) -> Any | None:
+    """The other library's array that `array` is a view of."""
+    return _lent.get(id(array if array.base is None else array.base))
+
+
 def show_to_lender(array: Any) -> None:
     """Orders the lender's next work, if `array` has a lender, after what we have queued."""
-    if _lent and (lent := _lent.get(id(array if array.base is None else array.base))) is not None:
+    if _lent and (lent := source_of(array)) is not None:
         _follow(lent, array.data.device_id)
 
 

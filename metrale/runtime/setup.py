@@ -1,11 +1,12 @@
 """Finds the driver, CuPy and NVRTC, and says how to mend what is missing."""
 
-import ctypes
 import importlib
 from types import ModuleType
 from typing import Any
 
 OLDEST_ARCH = 80
+OLDEST_NVRTC = 12, 4
+_LAST_OF_CUDA_12 = 12, 9
 
 
 class Unavailable(RuntimeError):
@@ -43,15 +44,6 @@ def driver() -> ModuleType:
     return _import("cuda.bindings.driver", "cuda-bindings")
 
 
-def has_driver() -> bool:
-    """Even if the packages that talk to it are missing."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True
-
-
 def driver_version() -> tuple[int, int]:
     """The newest CUDA that the driver supports."""
     bindings = driver()
@@ -68,12 +60,29 @@ def driver_version() -> tuple[int, int]:
 def nvrtc() -> ModuleType:
     bindings = _import("cuda.bindings.nvrtc", "cuda-bindings")
     try:
-        checked(bindings.nvrtcVersion())
+        version = tuple(checked(bindings.nvrtcVersion()))
     except RuntimeError as error:
         raise Unavailable(
             f"NVRTC, CUDA's compiler library, was not found. Run: {install_command()}"
         ) from error
+    if version < OLDEST_NVRTC:
+        raise _too_old(version, "the kernels, which need {}.{}".format(*OLDEST_NVRTC))
     return bindings
+
+
+def require_nvrtc_for(arch: int) -> None:
+    bindings = nvrtc()
+    if arch not in checked(bindings.nvrtcGetSupportedArchs()):
+        raise _too_old(tuple(checked(bindings.nvrtcVersion())), f"this GPU, which is sm_{arch}")
+
+
+def _too_old(version: tuple[int, ...], purpose: str) -> Unavailable:
+    major, minor = version
+    if major == 12 and version >= _LAST_OF_CUDA_12:
+        remedy = f"pip uninstall -y cupy-cuda12x && {install_command(13)}"
+    else:
+        remedy = f'pip install --upgrade "cuda-toolkit[nvrtc]=={major}.*"'
+    return Unavailable(f"NVRTC {major}.{minor} is too old for {purpose}. Run: {remedy}")
 
 
 def import_cupy() -> ModuleType:
