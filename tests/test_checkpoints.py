@@ -72,17 +72,129 @@ def test_tensors_are_mapped_and_read_only(sharded):
     assert not tensor.flags.writeable
 
 
-def test_a_hub_name_is_downloaded(sharded, monkeypatch):
-    asked = []
-    monkeypatch.setattr(
-        huggingface_hub,
-        "snapshot_download",
-        lambda _, allow_patterns: asked.extend(allow_patterns) or str(sharded),
-    )
-    assert_holds_the_tensors(checkpoints.load("someone/model"))
+@pytest.fixture(params=["folder", "hub"])
+def source_of(request, monkeypatch, tmp_path_factory):
+    """A folder itself, or its name on a mock hub, which hands over only what it is asked for."""
+    snapshot = tmp_path_factory.mktemp("hub") / "snapshot"
+
+    def publish(folder):
+        def download(_, allow_patterns):
+            for file in (file for pattern in allow_patterns for file in folder.glob(pattern)):
+                snapshot.mkdir(exist_ok=True)
+                if not (snapshot / file.name).exists():
+                    shutil.copy(file, snapshot)
+            return str(snapshot)
+
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        monkeypatch.setattr(huggingface_hub, "file_exists", lambda _, n: (folder / n).exists())
+        return "someone/model" if request.param == "hub" else folder
+
+    publish.snapshot = snapshot
+    return publish
+
+
+def test_only_the_listed_shards_are_used(sharded, source_of):
+    save_file({"other": TENSORS["scalar"]}, sharded / "consolidated.safetensors")
+    (sharded / "config.json").unlink()
+    assert_holds_the_tensors(checkpoints.load(source_of(sharded)))
+    assert not (source_of.snapshot / "consolidated.safetensors").exists()
     with pytest.raises(CheckpointError, match="does not exist"):
         checkpoints.load("./someone/model")
-    assert sorted(asked) == sorted(["config.json", INDEX, "model.safetensors", *SHARDS])
+
+
+@pytest.mark.parametrize("has_shards", [True, False])
+def test_a_single_file_beats_an_old_index(sharded, source_of, has_shards):
+    save_file({"new": TENSORS["scalar"]}, sharded / "model.safetensors")
+    if not has_shards:
+        (sharded / SHARDS[0]).unlink()
+    assert list(checkpoints.load(source_of(sharded))) == ["new"]
+    assert not (source_of.snapshot / SHARDS[1]).exists()
+
+
+@pytest.mark.parametrize("chosen", ["tuned.safetensors", "tuned.safetensors.index.json"])
+def test_the_config_may_choose_the_weights(sharded, source_of, chosen):
+    save_file({"old": TENSORS["scalar"]}, sharded / "model.safetensors")
+    save_file(TENSORS, sharded / "tuned.safetensors")
+    (sharded / INDEX).rename(sharded / "tuned.safetensors.index.json")
+    (sharded / "config.json").write_text(json.dumps({"transformers_weights": chosen}))
+    checkpoint = checkpoints.load(source_of(sharded))
+    assert_holds_the_tensors(checkpoint)
+    assert checkpoint.config == {}
+
+
+@pytest.mark.parametrize("chosen", ["../model.safetensors", "/model.safetensors", 5])
+def test_chosen_weights_must_be_in_the_folder(sharded, chosen):
+    (sharded / "config.json").write_text(json.dumps({"transformers_weights": chosen}))
+    with pytest.raises(CheckpointError, match="transformers_weights"):
+        checkpoints.load(sharded)
+
+
+@pytest.mark.parametrize("reader", ["load", "inspect", "compare", "quantize"])
+def test_an_adapter_is_never_dropped(sharded, source_of, tmp_path_factory, reader):
+    (sharded / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    source, target = source_of(sharded), tmp_path_factory.mktemp("out") / "new"
+    others = {"compare": [source], "quantize": [target]}.get(reader, [])
+    with pytest.raises(CheckpointError, match=r"adapter_config\.json describes an adapter"):
+        getattr(checkpoints, reader)(source, *others)
+
+
+@pytest.mark.parametrize(
+    "name", ["pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.safetensors"]
+)
+def test_unlisted_files_beside_other_weights_are_refused(sharded, source_of, name):
+    (sharded / INDEX).unlink()
+    save_file({"other": TENSORS["scalar"]}, sharded / name)
+    with pytest.raises(CheckpointError, match=name):
+        checkpoints.load(source_of(sharded))
+
+
+def test_shards_must_agree_on_a_tensor_that_both_hold(sharded):
+    save_file(TENSORS, sharded / SHARDS[1])
+    assert_holds_the_tensors(checkpoints.load(sharded))
+    save_file(TENSORS | {"a.weight": gaussian(9, 4, 32)}, sharded / SHARDS[1])
+    with pytest.raises(CheckpointError, match=rf"a\.weight differs between .*{SHARDS[1]}"):
+        checkpoints.load(sharded)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_broken_link_is_not_passed_over(sharded, name):
+    (sharded / name).unlink(missing_ok=True)
+    (sharded / name).symlink_to("gone")
+    with pytest.raises(CheckpointError, match=f"{name} is missing"):
+        checkpoints.load(sharded)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [
+        *((E4M3, n) for n in ("m.scale", "m.weight_scale_inv", "m_scale", "scales.m", "m.alpha")),
+        (np.int8, "m.SCB"),
+        (np.uint8, "m.weight.absmax"),
+        (np.int32, "m.scales"),
+        *((BF16, n) for n in ("m.scale", "m.scale_weight", "m_scale", "m.pre_quant_scale")),
+    ],
+)
+def test_codes_are_never_taken_for_weights(tmp_path, dtype, scale):
+    tensors = {"m.weight": np.ones((16, 16), dtype), scale: np.full(1, 0.5, F32)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(checkpoints.OtherFormatError, match=r"model\.safetensors"):
+        checkpoints.load(tmp_path).weight("m")
+
+
+def test_a_lora_matrix_inside_a_module_is_refused(tmp_path):
+    tensors = {"m.weight": gaussian(0, 4, 16), "m.lora_A.weight": gaussian(1, 2, 16)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"m\.lora_A\.weight .* not applied"):
+        checkpoints.load(tmp_path).weight("m")
+
+
+@pytest.mark.parametrize("module", ["model.norm", "model.layers.0.mlp.up_proj"])
+def test_a_weight_outlives_its_file(tmp_path, module):
+    source = DATA / "checkpoints" / "modelopt" / "model.safetensors"
+    file = shutil.copyfile(source, tmp_path / source.name)
+    weight = checkpoints.load(file).weight(module)
+    file.write_bytes(bytes(file.stat().st_size))
+    assert_same_bytes(weight, checkpoints.load(source).weight(module))
 
 
 @pytest.mark.parametrize("has_index", [True, False])
@@ -218,6 +330,8 @@ def test_a_multiplier_and_its_divisor_give_the_same_values(tmp_path):
         ({"q.weight_scale_2": None}, "q has a weight_scale but no NVFP4 global scale"),
         ({"q.weight_scale_2": np.array(0, F32)}, "weight_scale_2 is not positive"),
         ({"q.v_input.weight": np.eye(16, dtype=F32)}, r"q\.v_input\.weight .* not applied"),
+        ({"q.weight_zero_point": np.ones((2, 1), E4M3)}, r"q\.weight_zero_point .* not applied"),
+        ({"q.input_quantizer._pre_quant_scale": np.ones(16, F32)}, "_pre_quant_scale .* not app"),
         ({"q.pre_quant_scale": np.ones(16, F32)}, r"q\.pre_quant_scale .* not applied"),
     ],
 )

@@ -6,6 +6,7 @@ import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,14 @@ import numpy as np
 from .. import nvfp4
 from ..reference.floats import E4M3_NAN
 from .files import CheckpointError, Stored
+from .layers import is_calibration
 from .layouts import LAYOUTS, SCALES, Layout
 
 Progress = Callable[[int, int], None]
 """Is told how many steps are done, and how many there are."""
 
 _RESIDENT_BYTES = 1 << 25
-_HARMLESS_FIELDS = {"bias", "k_scale", "v_scale", *(each.input_scale for each in LAYOUTS.values())}
+_PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
 
 
 class OtherFormatError(CheckpointError):
@@ -72,8 +74,11 @@ class Checkpoint(Mapping[str, np.ndarray]):
     def nbytes_of(self, name: str) -> int:
         return self._tensors[name].nbytes
 
+    def file_of(self, name: str) -> Path:
+        return self._tensors[name].file
+
     def modules(self) -> list[str]:
-        """The names that `weight` takes."""
+        """Those that have a weight."""
         marks = {mark for each in LAYOUTS.values() for mark in (each.codes, each.global_scale)}
         parts = (name.rpartition(".") for name in self)
         return list(
@@ -89,49 +94,92 @@ class Checkpoint(Mapping[str, np.ndarray]):
             if all(part in self and self.nbytes_of(part) for part in layout.parts(module))
         }
 
-    def weight(self, module: str) -> np.ndarray | nvfp4.Tensor:
-        """A module's weight: an array, or a tensor if it is in either vendor's NVFP4 layout."""
-        fields = self._fields(module)
+    def weight(self, module: str, *, copy: bool = True) -> np.ndarray | nvfp4.Tensor:
+        """A module's weight: floats, or a tensor if it is in either vendor's NVFP4 layout.
+
+        module: may also be a parameter that is in no module of its own, as stacked experts are.
+        copy: if false, the result is a view of the file, and changes with it.
+        """
+        fields = self.fields(module)
         for layout in LAYOUTS.values():
             if layout.global_scale in fields:
-                return self._nvfp4_weight(module, layout, fields)
-        if scales := sorted(field for field in fields if field.startswith(SCALES)):
-            raise OtherFormatError(
-                f"{module} has a {scales[0]} but no NVFP4 global scale (weight_scale_2 or "
-                "weight_global_scale), so it is incomplete or quantised in another format"
-            )
-        if "weight" not in fields:
-            raise CheckpointError(f"{module}.weight is missing")
-        return self[f"{module}.weight"]
+                return self._nvfp4_weight(module, layout, fields, copy)
+        return np.array(self._plain_weight(module, fields), copy=copy)
 
-    def _fields(self, module: str) -> set[str]:
-        """The names of all tensors below a module, those of its submodules too."""
-        first, end = (bisect.bisect(self._names, module + mark) for mark in "./")
-        return {name[len(module) + 1 :] for name in self._names[first:end]}
+    def fields(self, module: str) -> dict[str, str]:
+        """The names of a module's tensors, and its submodules', by what follows its own name."""
 
-    def _nvfp4_weight(self, module: str, layout: Layout, fields: set[str]) -> nvfp4.Tensor:
-        if missing := set(layout.fields) - fields:
-            raise CheckpointError(f"{module}.{min(missing)} is missing")
-        if unknown := fields - {*layout.fields, *_HARMLESS_FIELDS}:
-            raise CheckpointError(
-                f"{module}.{min(unknown)} would change the layer, and is not applied"
-            )
+        def starting(separator: str) -> dict[str, str]:
+            marks = separator, chr(ord(separator) + 1)
+            first, end = (bisect.bisect_left(self._names, module + mark) for mark in marks)
+            return {name[len(module) + 1 :]: name for name in self._names[first:end]}
+
+        # A bare parameter has its scales beside it: gate_up_proj, gate_up_proj_weight_scale.
+        beside = {field: name for field, name in starting("_").items() if "." not in field}
+        return beside | ({"weight": module} if module in self else {}) | starting(".")
+
+    def require_no_transform(self) -> None:
         if location := self._online_transform:
             raise CheckpointError(
                 f"config.json transforms the layers' {location} as the model runs, "
                 f"which is not applied"
             )
-        codes, scales, global_scale = (self[part] for part in layout.parts(module))
+
+    def _plain_weight(self, module: str, fields: dict[str, str]) -> np.ndarray:
+        name = fields.get("weight")
+        is_matrix = name is not None and len(self.shape_of(name)) > 1
+        for field, other in fields.items():
+            is_scale = is_matrix and "scale" in field.lower() and not is_calibration(other)
+            if field.startswith(SCALES) or (is_scale and "." not in field):
+                raise OtherFormatError(
+                    f"{module} has a {field} but no NVFP4 global scale (weight_scale_2 or "
+                    f"weight_global_scale) in {self.file_of(other)}, so it is incomplete or "
+                    "quantised in another format"
+                )
+            if field.startswith("lora_"):
+                raise self._not_applied(other)
+        if name is None:
+            raise CheckpointError(f"{module}.weight is missing")
+        # Codes mean nothing without their scale, which may have any name and be anywhere.
+        if (dtype := self.dtype_of(name)) not in _PLAIN_DTYPES:
+            raise OtherFormatError(
+                f"{name} has dtype {dtype} in {self.file_of(name)} but no NVFP4 scales, so it is "
+                "incomplete or quantised in another format"
+            )
+        return self[name]
+
+    def _nvfp4_weight(
+        self, module: str, layout: Layout, fields: dict[str, str], copy: bool
+    ) -> nvfp4.Tensor:
+        if missing := set(layout.fields) - fields.keys():
+            raise CheckpointError(f"{module}.{min(missing)} is missing")
+        for field, name in fields.items():
+            if field not in (*layout.fields, "bias") and not self.is_inert(name):
+                raise self._not_applied(name)
+        self.require_no_transform()
+        codes, scales, global_scale = (np.array(self[fields[f]], copy=copy) for f in layout.fields)
         try:
+            global_scale = _by_row(global_scale, codes.shape[:-1])
             tensor = nvfp4.Tensor(codes, scales, global_scale, divides=layout.divides)
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"{module}: {error}") from error
         if tensor.scales.max(initial=0) == E4M3_NAN:
             first = [int(i) for i in np.unravel_index(tensor.scales.argmax(), scales.shape)]
-            raise CheckpointError(f"{module}.{SCALES} holds a NaN, first at {first}")
+            raise CheckpointError(f"{fields[SCALES]} holds a NaN, first at {first}")
         if not (tensor.global_scale > 0).all():
-            raise CheckpointError(f"{module}.{layout.global_scale} is not positive")
+            raise CheckpointError(f"{fields[layout.global_scale]} is not positive")
         return tensor
+
+    def is_inert(self, name: str) -> bool:
+        """Whether a tensor changes nothing in a model whose activations are not quantised."""
+        if name.endswith("weight_zero_point"):
+            return not self[name].any()
+        return is_calibration(name) or name.endswith("rotary_emb.inv_freq")
+
+    def _not_applied(self, name: str) -> CheckpointError:
+        return CheckpointError(
+            f"{name} in {self.file_of(name)} would change the layer, and is not applied"
+        )
 
     @cached_property
     def _online_transform(self) -> str | None:
@@ -139,3 +187,11 @@ class Checkpoint(Mapping[str, np.ndarray]):
         transforms = json.dumps(self.quantization.get("transform_config"))
         locations = re.findall(r'"location": "(\w+)"', transforms)
         return next((place for place in locations if not place.startswith("weight")), None)
+
+
+def _by_row(global_scale: np.ndarray, rows: tuple[int, ...]) -> np.ndarray:
+    """Stacked experts may have a global scale each, or one for each half: a gate's and an up's."""
+    if len(rows) != 2 or global_scale.shape[:1] != rows[:1] or not global_scale.size:
+        return global_scale
+    parts = global_scale.reshape(rows[0], -1)
+    return parts.repeat(rows[1] // parts.shape[1], axis=1) if parts.shape[1] <= 2 else global_scale

@@ -42,11 +42,17 @@ class Stored(NamedTuple):
         place = f"{self.name} in {self.file}"
         if self.dtype not in _DTYPES:
             raise CheckpointError(f"{place} has dtype {self.dtype}, which cannot be read")
-        data = np.ndarray(self.nbytes, np.uint8, self.mapping, self.start)
         try:
-            return data.view(_DTYPES[self.dtype]).reshape(self.shape)
+            return self._bytes().view(_DTYPES[self.dtype]).reshape(self.shape)
         except ValueError as error:
             raise CheckpointError(f"{place} has a shape that NumPy cannot hold: {error}") from error
+
+    def equals(self, other: "Stored") -> bool:
+        is_alike = (self.dtype, self.shape) == (other.dtype, other.shape)
+        return is_alike and np.array_equal(self._bytes(), other._bytes())
+
+    def _bytes(self) -> np.ndarray:
+        return np.ndarray(self.nbytes, np.uint8, self.mapping, self.start)
 
 
 def read_tensors(file: Path) -> dict[str, Stored]:

@@ -1,8 +1,10 @@
 """Finds a model's files, on disk or on the hub, and joins its shards."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from .checkpoint import Checkpoint
 from .files import CheckpointError, Stored, read_json, read_tensors
@@ -11,19 +13,35 @@ from .layouts import CONFIG, JsonFiles
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 
+_ADAPTER = "adapter_config.json"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_CHOSEN = "transformers_weights"
+
 
 def load(source: str | os.PathLike[str]) -> Checkpoint:
     """Open a .safetensors file, a model's folder, or a model on the Hugging Face hub."""
     path = Path(os.path.expanduser(source))
     if path.exists() and not path.is_dir():
         return Checkpoint(read_tensors(path), {})
-    folder = path if path.is_dir() else _download(source)
-    config = settings(folder, CONFIG)[CONFIG]
-    if (index := file_in(folder, INDEX)).exists():
-        return Checkpoint(_read_shards(index), config)
-    if (single := file_in(folder, SINGLE)).exists():
-        return Checkpoint(read_tensors(single), config)
-    return Checkpoint(_read_unlisted(folder), config)
+    config = model_config(source)
+    # The key is left out of the result, as it is false of any model that is written from this one.
+    file = _weights_file(source, config.pop(_CHOSEN, None))
+    if file is None:
+        return Checkpoint(_read_unlisted(source), config)
+    if file.suffix.lower() == ".json":
+        return Checkpoint(_read_shards(source, file), config)
+    return Checkpoint(read_tensors(file), config)
+
+
+def model_config(source: str | os.PathLike[str]) -> dict[str, Any]:
+    """The contents of config.json, or nothing, unless another file would change the model."""
+    folder = folder_with(source, CONFIG, _ADAPTER)
+    if os.path.lexists(adapter := file_in(folder, _ADAPTER)):
+        raise CheckpointError(
+            f"{adapter} describes an adapter, which is not applied; merge it into the weights "
+            "(PEFT's merge_and_unload), or move it away to use the weights without it"
+        )
+    return _json_in(folder, CONFIG)
 
 
 def folder_with(source: str | os.PathLike[str], *files: str) -> Path:
@@ -54,15 +72,29 @@ def file_in(folder: Path, name: str) -> Path:
 def settings(source: str | os.PathLike[str], *files: str) -> JsonFiles:
     """The contents of these JSON files of a model; empty for one that it lacks."""
     folder = folder_with(source, *files)
-    paths = {file: file_in(folder, file) for file in files}
-    return {file: read_json(path) if path.exists() else {} for file, path in paths.items()}
+    return {file: _json_in(folder, file) for file in files}
 
 
-def _download(source: str | os.PathLike[str]) -> Path:
-    folder = folder_with(source, CONFIG, INDEX, SINGLE)
-    if (folder / INDEX).exists():
-        return folder_with(source, *set(_read_index(folder / INDEX).values()))
-    return folder if (folder / SINGLE).exists() else folder_with(source, "*.safetensors")
+def _json_in(folder: Path, name: str) -> dict[str, Any]:
+    """A link that leads nowhere, as in a copy of the hub's cache, is an error and no absence."""
+    return read_json(file) if os.path.lexists(file := file_in(folder, name)) else {}
+
+
+def _weights_file(source: str | os.PathLike[str], chosen: object) -> Path | None:
+    """The file or the index that transformers would read. Saving leaves old indexes behind."""
+    if chosen is not None:
+        if not isinstance(chosen, str) or not _is_inside(chosen):
+            raise CheckpointError(
+                f"{source}: {CONFIG} has {_CHOSEN} {chosen!r}, which is no file in its folder"
+            )
+        return file_in(folder_with(source, chosen), chosen)
+    folder = folder_with(source, SINGLE, INDEX)
+    exact = folder / SINGLE, folder / INDEX
+    return next(filter(os.path.lexists, (*exact, *(file_in(folder, f.name) for f in exact))), None)
+
+
+def _is_inside(name: str) -> bool:
+    return not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
 def _read_index(index: Path) -> dict[str, str]:
@@ -75,24 +107,48 @@ def _read_index(index: Path) -> dict[str, str]:
     return shard_of
 
 
-def _read_shards(index: Path) -> dict[str, Stored]:
-    shard_of, folder = _read_index(index), index.parent
-    shards = {s: read_tensors(file_in(folder, s)) for s in dict.fromkeys(shard_of.values())}
-    # A tensor that the index forgets still counts: it may be one that changes a layer.
-    tensors = {name: stored for shard in shards.values() for name, stored in shard.items()}
+def _read_shards(source: str | os.PathLike[str], index: Path) -> dict[str, Stored]:
+    shard_of = _read_index(index)
+    names = dict.fromkeys(shard_of.values())
+    folder = folder_with(source, *names)
+    shards = {name: read_tensors(file_in(folder, name)) for name in names}
     for name, shard in shard_of.items():
         if name not in shards[shard]:
-            raise CheckpointError(f"{folder / shard} lacks {name}, which {INDEX} puts there")
-        tensors[name] = shards[shard][name]
+            raise CheckpointError(f"{folder / shard} lacks {name}, which {index.name} puts there")
+    # Loaders read whole shards. So a tensor that the index forgets counts, and so does a repeat.
+    tensors: dict[str, Stored] = {}
+    for stored in (stored for shard in shards.values() for stored in shard.values()):
+        first = tensors.setdefault(stored.name, stored)
+        if first is not stored and not first.equals(stored):
+            raise CheckpointError(f"{stored.name} differs between {first.file} and {stored.file}")
     return tensors
 
 
-def _read_unlisted(folder: Path) -> dict[str, Stored]:
+def _has_file(source: str | os.PathLike[str], name: str) -> bool:
+    """Without fetching it."""
+    if (path := Path(os.path.expanduser(source))).is_dir():
+        return os.path.exists(file_in(path, name))
+    import huggingface_hub
+
+    with contextlib.suppress(Exception):  # offline, only the cache can tell
+        return huggingface_hub.file_exists(str(source), name)
+    return isinstance(huggingface_hub.try_to_load_from_cache(str(source), name), str)
+
+
+def _read_unlisted(source: str | os.PathLike[str]) -> dict[str, Stored]:
+    if pickle := next((name for name in _PICKLES if _has_file(source, name)), None):
+        raise CheckpointError(
+            f"{source} has its weights in {pickle}, and in no .safetensors file that transformers "
+            "would read. Pickles are never opened; save the model as safetensors"
+        )
+    folder = folder_with(source, "*.safetensors")
     files = sorted(file for file in folder.glob("[!.]*") if file.suffix.lower() == ".safetensors")
     if not files:
         raise CheckpointError(f"{folder} holds no .safetensors file")
     tensors: dict[str, Stored] = {}
     for file in files:
+        if file.name.lower().startswith("adapter_model") and len(files) > 1:
+            raise CheckpointError(f"{file} is an adapter, which is not applied")
         if numbered := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\..*)", file.name, re.IGNORECASE):
             _require_siblings(folder, numbered)
         for name, stored in read_tensors(file).items():

@@ -14,6 +14,15 @@ OTHER_TOWER = re.compile(r"(.*(vision|visual|audio|projector)|(.*\.)?mtp\.)")
 EXPERTS = ".experts."
 
 _LOOKUP_TABLE = re.compile(r"(embed_tokens|embed_in|embed_positions|embeddings?|wte|wpe|^shared)$")
+_CALIBRATION = re.compile(
+    r"""(^|\.)(
+        (q|k|v|p|kv|query|key|value|prob|softmax|fa_[qkv]|input|output)
+        (_cache|_output|_bmm|_global|_quantizer)*
+        [._]_?(scale(_2|_inv|_input)?|scaling_factor|zero_point|offset|a?max|bias_value)
+        | k_proj\.k_bias | v_proj\.v_bias  # the offsets of ModelOpt's affine cache
+    )$""",
+    re.VERBOSE,
+)
 _FUSED = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
     **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
@@ -23,6 +32,11 @@ _FUSED = {
 
 def is_lookup_table(module: str) -> bool:
     return bool(_LOOKUP_TABLE.search(module))
+
+
+def is_calibration(name: str) -> bool:
+    """Whether a tensor only says how to quantise activations, attention or the KV cache."""
+    return bool(_CALIBRATION.search(name))
 
 
 def why_unfit(weight: np.ndarray | nvfp4.Tensor) -> str | None:
