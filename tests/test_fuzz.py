@@ -11,12 +11,13 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
+import tokenizers
 from checkpoint_helpers import contents, save_model
 from helpers import gaussian
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from metrale import checkpoints, turboquant
+from metrale import checkpoints, models, turboquant
 from metrale.checkpoints import CheckpointError
 
 NUMBERS = [0, 1, -1, 2, 16, 33, 255, 1 << 16, 1 << 28, 1 << 31, (1 << 32) - 1, 1 << 63, 1 << 64]
@@ -153,6 +154,33 @@ def fuzz_checkpoint(folder, chance):
     return [(message, (str(bad), "model.")) for message in messages]
 
 
+MODEL_SETTINGS = {
+    "generation_config.json": {"do_sample": True, "top_k": 5, "top_p": 0.9, "eos_token_id": [2]},
+    "tokenizer_config.json": {
+        "added_tokens_decoder": {"2": {"content": "<e>", "special": True}},
+        "additional_special_tokens": ["<a>"],
+        "chat_template": [{"name": "default", "template": "a{{ eos_token }}"}],
+    },
+    "special_tokens_map.json": {"eos_token": {"content": "<e>", "lstrip": False}},
+    "added_tokens.json": {"<a>": 3},
+}
+
+
+def fuzz_model(folder, chance):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1}, "?"))
+    files = {name: json.dumps(value).encode() for name, value in MODEL_SETTINGS.items()}
+    files |= chance.choice(sound_models())
+    name = chance.choice(sorted(files))
+    files |= {name: mutated(name, files[name], chance), "tokenizer.json": words.to_str().encode()}
+    bad = written(folder / "bad", files)
+    messages = [
+        refusal(CheckpointError, lambda: models.Tokenizer(bad).chat([])),
+        refusal(ValueError, lambda: models.load(bad).generate([0], max_tokens=1)),
+    ]
+    culprits = str(bad), name, "model.", "lm_head", "chat template", "Model.generate"
+    return [(message, culprits) for message in messages]
+
+
 def fuzz_numpy_file(folder, chance):
     array, data = gaussian(0, 4, 6, dtype=np.float32), io.BytesIO()
     save = chance.choice([np.save, np.savez, np.savez_compressed])
@@ -181,7 +209,7 @@ def fuzz_snapshots(_, chance):
 
 
 @pytest.mark.parametrize(
-    "fuzz", [fuzz_checkpoint, fuzz_numpy_file, fuzz_saved_cache, fuzz_snapshots]
+    "fuzz", [fuzz_checkpoint, fuzz_model, fuzz_numpy_file, fuzz_saved_cache, fuzz_snapshots]
 )
 @settings(max_examples=60)
 @given(seed=st.integers(0, 1 << 32))

@@ -137,7 +137,7 @@ def chat_model(tmp_path):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     template = "{{ bos_token }}{% for m in messages %} {{ m.content }}{% endfor %} w9"
-    settings = {"chat_template": template, "bos_token": {"content": "w1"}}
+    settings = {"chat_template": template, "bos_token": {"content": "w1", "single_word": True}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     return tiny(tmp_path, "qwen3", eos_token_id=None)
 
@@ -168,7 +168,7 @@ def test_the_generate_command(device, chat_model):
     new = models.load(chat_model, device=device).generate(
         [1, 5, 9], max_tokens=60, temperature=9, seed=1
     )
-    assert report["text"] == models.Tokenizer(chat_model).decode(new)
+    assert report["text"] == " " + models.Tokenizer(chat_model).decode(new)
     assert (report["prompt_tokens"], report["new_tokens"]) == (3, 60)
     assert "\x1b" in report["text"]
     assert CliRunner().invoke(app, command).stdout == report["text"].replace("\x1b", r"\x1b") + "\n"

@@ -1,10 +1,14 @@
 """What the decoder needs of a config.json, which is refused if it asks for anything else."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, Self
 
 from .. import arrays, decode, turboquant
 from ..checkpoints import CheckpointError
+from ..checkpoints.folders import model_config
+from ..decode.heads import MAX_HEADS
+from ..decode.rope import CONTEXT, MAX_POSITIONS, checked_factor, checked_scaling
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
 
@@ -14,7 +18,6 @@ _IMPLEMENTED = {
     "rope_interleaved": (False,),
     "is_causal": (True,),
 }
-_CONTEXT = "original_max_position_embeddings"
 _MOST = 1 << 24
 
 
@@ -50,63 +53,127 @@ class Config:
             raise CheckpointError(f"config.json: {error}") from error
 
 
+def read_config(source: str | os.PathLike[str]) -> Config:
+    """Of a folder or a model on the hub. No weight is fetched."""
+    if not (given := model_config(source)):
+        raise CheckpointError(f"{source} has no config.json, so it is no model's folder")
+    return Config.from_json(given)
+
+
 def _fields(given: dict[str, Any]) -> dict[str, Any]:
-    def count(key: str, default: int | None = None) -> int:
-        return arrays.integer(key, given.get(key, default), 1, _MOST)
+    def count(key: str, default: int | None = None, most: int = _MOST) -> int:
+        return arrays.integer(key, given.get(key, default), 1, most)
 
     def number(key: str, default: float) -> float:
-        return arrays.positive(key, given.get(key, default))
+        return checked_factor(key, given.get(key, default))
 
     family = given.get("model_type")
     if family not in FAMILIES:
         raise ValueError(f"model_type is {family!r}; only {', '.join(FAMILIES)} are implemented")
-    for key, values in _IMPLEMENTED.items():
-        if given.get(key, values[0]) not in values:
-            raise ValueError(f"{key} is {given[key]!r}; only {values[0]!r} is implemented")
-    if "AutoModelForCausalLM" in given.get("auto_map", ()):
-        raise ValueError("auto_map names code of the model's own, which is never run")
-    if given.get("use_sliding_window") and (
-        family == "qwen3_moe" or given.get("max_window_layers", 28) < count("num_hidden_layers")
-    ):
-        raise ValueError("use_sliding_window is set; only full attention is implemented")
-    if others := set(given.get("layer_types", [])) - {"full_attention"}:
-        raise ValueError(f"layer_types has {others.pop()!r}; only full attention is implemented")
-
-    hidden, heads = count("hidden_size"), count("num_attention_heads")
-    scaling = dict(given.get("rope_scaling") or given.get("rope_parameters") or {})
-    theta = scaling.pop("rope_theta", given.get("rope_theta", 10000.0))
-    positions = count("max_position_embeddings")
-    kind = scaling.get("rope_type", scaling.get("type"))
-    if kind in ("yarn", "llama3"):
-        scaling[_CONTEXT] = count(_CONTEXT, scaling.get(_CONTEXT, positions))
-    if kind in ("yarn", "linear"):
-        factor = arrays.real("factor", scaling.get("factor"))
-        positions = max(positions, int(scaling.get(_CONTEXT, positions) * factor))
+    layers = count("num_hidden_layers")
+    _require_implemented(given, family, layers)
+    hidden, heads = count("hidden_size"), count("num_attention_heads", most=MAX_HEADS)
+    kv_heads = count("num_key_value_heads", heads, heads)
+    head_dim = count("head_dim", 128 if family == "qwen3" else hidden // heads)
+    theta, scaling, positions = _rope(given, count("max_position_embeddings"))
+    turboquant.Cache(1, kv_heads, head_dim, 1)  # checks them
+    decode.rope_tables(0, head_dim, theta=theta, scaling=scaling)  # checks them
     fields = {
         "family": family,
         "vocabulary": count("vocab_size"),
         "hidden": hidden,
-        "layers": count("num_hidden_layers"),
+        "layers": layers,
         "heads": heads,
-        "kv_heads": count("num_key_value_heads", heads),
-        "head_dim": count("head_dim", 128 if family == "qwen3" else hidden // heads),
-        "max_positions": positions,
+        "kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "max_positions": min(positions, MAX_POSITIONS),
         "eps": number("rms_norm_eps", 1e-6),
         "rope_theta": theta,
         "rope_scaling": scaling,
-        "ties_embeddings": bool(given.get("tie_word_embeddings")),
-        "has_attention_bias": family == "qwen2" or bool(given.get("attention_bias")),
-        "has_mlp_bias": bool(given.get("mlp_bias")),
+        "ties_embeddings": _flag(given, "tie_word_embeddings"),
+        "has_attention_bias": family == "qwen2" or _flag(given, "attention_bias"),
+        "has_mlp_bias": family == "llama" and _flag(given, "mlp_bias"),
     }
-    turboquant.Cache(1, fields["kv_heads"], fields["head_dim"], 1)  # checks them
-    decode.rope_tables(0, fields["head_dim"], theta=theta, scaling=scaling)  # checks them
     if family.endswith("moe"):
-        fields["experts"] = count("num_experts", given.get("num_local_experts"))
-        fields["top_k"] = count("num_experts_per_tok")
-        fields["normalizes_top_k"] = family == "granitemoe" or bool(given.get("norm_topk_prob"))
+        key = "num_experts" if "num_experts" in given else "num_local_experts"
+        fields["experts"] = count(key)
+        fields["top_k"] = count("num_experts_per_tok", most=fields["experts"])
+        fields["normalizes_top_k"] = family == "granitemoe" or _flag(given, "norm_topk_prob")
     if family == "granitemoe":
         fields["embedding_factor"] = number("embedding_multiplier", 1)
         fields["attention_scale"] = number("attention_multiplier", 1)
         fields["residual_factor"] = number("residual_multiplier", 1)
         fields["logits_divisor"] = number("logits_scaling", 1)
     return fields
+
+
+def _flag(given: dict[str, Any], key: str) -> bool:
+    if (value := given.get(key, False)) not in (True, False):
+        raise TypeError(f"{key} is {value!r}; it must be true or false")
+    return bool(value)
+
+
+def _container(given: dict[str, Any], key: str, kind: type) -> Any:
+    if not isinstance(value := given.get(key, kind()), kind):
+        raise TypeError(f"{key} is {value!r}; it must be a {kind.__name__}")
+    return value
+
+
+def _require_implemented(given: dict[str, Any], family: str, layers: int) -> None:
+    for key, values in _IMPLEMENTED.items():
+        if given.get(key, values[0]) not in values:
+            raise ValueError(f"{key} is {given[key]!r}; only {values[0]!r} is implemented")
+    if "AutoModelForCausalLM" in _container(given, "auto_map", dict):
+        raise ValueError("auto_map names code of the model's own, which is never run")
+    for key in "configuration_files", "per_layer_config":
+        if given.get(key):
+            raise ValueError(f"{key} overrides other settings, which is not implemented")
+    if _flag(given, "use_sliding_window"):
+        full = arrays.integer("max_window_layers", given.get("max_window_layers", 28), 0, _MOST)
+        if family == "qwen3_moe" or full < layers:
+            raise ValueError("use_sliding_window is set; only full attention is implemented")
+    for kind in _container(given, "layer_types", list):
+        if kind != "full_attention":
+            raise ValueError(f"layer_types has {kind!r}; only full attention is implemented")
+
+
+def _rope(given: dict[str, Any], positions: int) -> tuple[float, dict[str, Any], int]:
+    """Theta, the scaling, and the positions that it reaches."""
+    key, scaling = "rope_parameters", _rope_options(given, "rope_parameters")
+    outer = {"rope_theta": given["rope_theta"]} if "rope_theta" in given else {}
+    # transformers 5 writes rope_parameters, while model cards tell users to add rope_scaling.
+    if added := _rope_options(given, "rope_scaling"):
+        added = outer | added
+        for option in scaling.keys() & added.keys():
+            if scaling[option] not in (added[option], "default"):
+                raise ValueError(
+                    f"{option} is {scaling[option]!r} in rope_parameters, but {added[option]!r} "
+                    "with rope_scaling; keep one of them"
+                )
+        key, scaling = "rope_scaling", scaling | added
+    scaling = outer | scaling
+    theta = arrays.real("rope_theta", scaling.pop("rope_theta", 10000.0))
+    if theta <= 1:
+        raise ValueError(f"rope_theta is {theta}; it must be above 1")
+    kind, context = scaling.get("rope_type"), float(positions)
+    if kind in ("yarn", "llama3"):
+        context = checked_factor(CONTEXT, given.get(CONTEXT, scaling.get(CONTEXT, positions)))
+        scaling[CONTEXT] = context
+    if kind == "yarn":
+        scaling.setdefault("factor", positions / context)
+    if kind == "linear":
+        context = checked_factor(CONTEXT, scaling.get(CONTEXT, positions))
+    scaling = checked_scaling(key, scaling)
+    if kind in ("yarn", "linear"):
+        positions = max(positions, int(context * scaling["factor"]))
+    return theta, scaling, positions
+
+
+def _rope_options(given: dict[str, Any], key: str) -> dict[str, Any]:
+    options = _container(given, key, dict) if given.get(key) else {}
+    if options.get("full_attention"):  # they may be given for each type of layer
+        options = _container(options, "full_attention", dict)
+    options = {name: v for name, v in options.items() if v is not None or name == "truncate"}
+    if "type" in options:
+        options.setdefault("rope_type", options.pop("type"))
+    return options

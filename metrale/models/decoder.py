@@ -4,19 +4,20 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from .. import arrays, decode, gemm, moe, reference, runtime, turboquant
 from ..arrays import INT32, Array
-from ..decode.sampling import checked_options
 from ..display import Summarized, Summary, size_text
 from ..interop import view_of
 from ..nvfp4.tensor import shared_recipe
 from ..reference.floats import F32
+from . import finite
 from .config import Config
+from .generation import Generation
 from .steps import repeated
 
 KV_BITS: dict[str, int | str] = {"bf16": 16, "4bit": 4, "3bit": 3, "2bit": 2, "qjl": "qjl"}
@@ -72,13 +73,33 @@ def checked_kv(operation: str, kv: object) -> str:
     return kv
 
 
+def checked_ids(operation: str, config: Config, ids: Ids, more: int = 0) -> np.ndarray:
+    """A prompt that the model can read, with room for `more` tokens."""
+    view = view_of(ids)
+    found = np.asarray(ids) if view is None else arrays.moved(view, None)
+    if found.ndim != 1 or not len(found) or found.dtype.kind not in "iu":
+        raise ValueError(f"{operation}: ids must be a list of one or more integers")
+    if len(outside := found[(found < 0) | (found >= config.vocabulary)]):
+        raise ValueError(
+            f"{operation}: ids has {outside[0]}; the vocabulary is {config.vocabulary}"
+        )
+    if len(found) + more > config.max_positions:
+        raise ValueError(
+            f"{operation}: {len(found)} tokens and {more} new ones are more than the "
+            f"model's {config.max_positions} positions"
+        )
+    return found.astype(INT32)
+
+
 class Model(Summarized):
     """Made by `load`. Each call has caches of its own, so calls do not affect one another."""
 
     def __init__(
-        self, config: Config, weights: Weights, kv: str, stop_ids: Collection[int] = ()
+        self, config: Config, weights: Weights, kv: str, generation: Generation | None = None
     ) -> None:
-        self.config, self.weights, self.kv, self.stop_ids = config, weights, kv, frozenset(stop_ids)
+        self.config, self.weights, self.kv = config, weights, kv
+        self.generation = generation or Generation()
+        self.stop_ids = self.generation.stop_ids
         self._device = arrays.device_of(weights.embedding)
         self._decoded = reference.sums.Decoded()
 
@@ -121,12 +142,15 @@ class Model(Summarized):
 
     def logits_in_chunks(self, ids: Ids) -> Iterator[np.ndarray]:
         """The same rows, CHUNK_TOKENS at a time."""
-        prompt = self._checked("Model.logits", ids, 0)
-        context = self._context(len(prompt))
+        prompt = checked_ids("Model.logits", self.config, ids)
+        context, done = self._context(len(prompt)), 0
         for chunk in self._chunks(prompt):
             with self._running():
                 scores = arrays.moved(self._scores(self._hidden(chunk, context)), None)
-            yield scores[0].astype(F32) / np.float32(self.config.logits_divisor)
+                logits = scores[0].astype(F32) / np.float32(self.config.logits_divisor)
+            finite.require_logits("Model.logits", logits, done)
+            done += len(logits)
+            yield logits
 
     def generate(self, ids: Ids, *, max_tokens: int = 128, **options: Any) -> list[int]:
         """The new ids, up to and including a stop id. The options are those of `stream`."""
@@ -137,27 +161,32 @@ class Model(Summarized):
         ids: Ids,
         *,
         max_tokens: int = 128,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
         seed: int = 0,
         stop_ids: Collection[int] | None = None,
     ) -> Iterator[int]:
-        """Each new id as it is chosen, as `decode.sample` chooses."""
+        """Each new id as it is chosen, as `decode.sample` chooses.
+
+        An option that is None is the model's own; without one, the best token is taken.
+        """
         name = "Model.generate"
         max_tokens = arrays.integer(f"{name}: max_tokens", max_tokens, 0, 1 << 30)
-        temperature, top_k, top_p, seed = checked_options(name, temperature, top_k, top_p, seed)
+        options = self.generation.sampling(name, temperature, top_k, top_p, seed)
+        temperature, top_k, top_p, seed = options
         if not isinstance(stops := self.stop_ids if stop_ids is None else stop_ids, Collection):
             raise TypeError(f"{name}: stop_ids is {stop_ids!r}; it must be a list of ids")
-        prompt = self._checked(name, ids, max_tokens)
+        prompt = checked_ids(name, self.config, ids, max_tokens)
+        self.generation.warn_of_unused()
         context = self._context(len(prompt) + max_tokens)
         token = arrays.zeros((1,), INT32, self._device)
 
         def advance(tokens: Array) -> None:
             with self._running():
-                last = self._hidden(tokens, context)[:, -1]
+                scores = self._scores(self._hidden(tokens, context)[:, -1])
                 decode.sample(
-                    self._scores(last),
+                    scores,
                     temperature=temperature * self.config.logits_divisor,
                     top_k=top_k,
                     top_p=top_p,
@@ -165,14 +194,18 @@ class Model(Summarized):
                     positions=context.caches[0].device_lengths,
                     out=token,
                 )
+                finite.void_unless_finite(token, scores)
 
         def chosen() -> Iterator[int]:
             for chunk in self._chunks(prompt):
                 advance(chunk)
-            for new in repeated(lambda: advance(token[None]), token, max_tokens):
-                yield new
-                if new in stops:
-                    return
+            with closing(repeated(lambda: advance(token[None]), token, max_tokens)) as steps:
+                for position, new in enumerate(steps, len(prompt) - 1):
+                    if new < 0:
+                        raise finite.logits_error(name, position)
+                    yield new
+                    if new in stops:
+                        return
 
         return chosen()
 
@@ -197,7 +230,11 @@ class Model(Summarized):
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with runtime.on_device(self._device), reference.sums.blas_by_default(self._decoded):
+        with (
+            runtime.on_device(self._device),
+            reference.sums.blas_by_default(self._decoded),
+            np.errstate(all="ignore"),  # the logits are checked instead
+        ):
             yield
 
     def _context(self, capacity: int) -> _Context:
@@ -214,19 +251,3 @@ class Model(Summarized):
     def _chunks(self, prompt: np.ndarray) -> Iterator[Array]:
         for first in range(0, len(prompt), CHUNK_TOKENS):
             yield arrays.moved(prompt[None, first : first + CHUNK_TOKENS], self._device)
-
-    def _checked(self, operation: str, ids: Ids, more: int) -> np.ndarray:
-        view = view_of(ids)
-        found = np.asarray(ids) if view is None else arrays.moved(view, None)
-        if found.ndim != 1 or not len(found) or found.dtype.kind not in "iu":
-            raise ValueError(f"{operation}: ids must be a list of one or more integers")
-        if len(outside := found[(found < 0) | (found >= self.config.vocabulary)]):
-            raise ValueError(
-                f"{operation}: ids has {outside[0]}; the vocabulary is {self.config.vocabulary}"
-            )
-        if len(found) + more > self.config.max_positions:
-            raise ValueError(
-                f"{operation}: {len(found)} tokens and {more} new ones are more than the "
-                f"model's {self.config.max_positions} positions"
-            )
-        return found.astype(INT32)

@@ -1,22 +1,23 @@
 """From a checkpoint to the decoder's weights, a layer at a time."""
 
 import os
-from typing import Any
 
 import numpy as np
 
 from .. import arrays, checkpoints, decode, moe, nvfp4
-from ..arrays import FLOATS, Array, Device
+from ..arrays import Array, Device
 from ..checkpoints import Checkpoint, CheckpointError
+from ..checkpoints.layouts import LAYOUTS, SCALES
 from ..decode.projections import Matrix, moved
-from ..reference.floats import BF16, F32
+from ..reference.floats import BF16
 from ..reference.nvfp4.tensor import BLOCK
-from .config import Config
+from . import experts
+from .config import Config, read_config
 from .decoder import Layer, Mixture, Model, Weights, checked_kv
+from .generation import read_generation
+from .tensors import Tensors
 
 WEIGHT_FORMATS = ("nvfp4", "bf16")
-
-_UNUSED_ENDINGS = ("rotary_emb.inv_freq", ".k_scale", ".v_scale")  # the last two serve an FP8 cache
 
 
 def load(
@@ -30,18 +31,9 @@ def load(
     if weights not in WEIGHT_FORMATS:
         raise ValueError(f"models.load: weights is {weights!r}; it must be 'nvfp4' or 'bf16'")
     kv, site = checked_kv("models.load", kv), arrays.parse_device("models.load: device", device)
-    settings = checkpoints.settings(source, "config.json", "generation_config.json")
-    if not settings["config.json"]:
-        raise CheckpointError(f"{source} has no config.json, so it is no model's folder")
-    config = Config.from_json(settings["config.json"])  # before any weight is downloaded
+    config, generation = read_config(source), read_generation(source)  # before any weight
     reader = _Reader(checkpoints.load(source), config, weights == "nvfp4", site)
-    return Model(config, reader.weights(), kv, _stop_ids(settings))
-
-
-def _stop_ids(settings: dict[str, dict[str, Any]]) -> set[int]:
-    given = [each.get("eos_token_id") for each in settings.values()]
-    listed = (id_ for ids in given for id_ in (ids if isinstance(ids, list) else [ids]))
-    return {id_ for id_ in listed if isinstance(id_, int)}
+    return Model(config, reader.weights(), kv, generation)
 
 
 def _is_same(first: Matrix, last: Matrix) -> bool:
@@ -52,31 +44,34 @@ def _is_same(first: Matrix, last: Matrix) -> bool:
 
 class _Reader:
     def __init__(self, file: Checkpoint, config: Config, quantizes: bool, device: Device) -> None:
-        self.file, self.config, self.device = file, config, device
-        self.was_quantized = any(name.endswith("weight_scale") for name in file)
+        self.tensors, self.config, self.device = Tensors(file), config, device
+        self.was_quantized = any(name.endswith(SCALES) for name in file)
         self.quantizes = quantizes and not self.was_quantized
-        self.used: set[str] = set()
 
     def weights(self) -> Weights:
         config, shape = self.config, (self.config.vocabulary, self.config.hidden)
+        self.tensors.file.require_no_transform()
         layers = [self._layer(f"model.layers.{index}") for index in range(config.layers)]
         names = ["model.embed_tokens", "lm_head"]
         if config.ties_embeddings:  # a head that is stored and differs is used, as in transformers
-            names = [name for name in names if name in self.file.modules()] or names
-        first = self._stored(names[0], shape)
-        last = self._stored(names[1], shape) if names[1:] else first
-        embedding = moved(first, self.device)
-        head = embedding if _is_same(first, last) else moved(last, self.device)
+            names = [name for name in names if self.tensors.has(name)] or names
+        first = self.tensors.matrix(names[0], shape)
+        last = self.tensors.matrix(names[1], shape) if names[1:] else first
+        embedding = self._owned(first)
+        head = embedding if _is_same(first, last) else self._owned(last)
         if isinstance(embedding, nvfp4.Tensor):
             embedding = embedding.dequantize(dtype=BF16)
-        norm = moved(self._vector("model.norm.weight"), self.device)
-        for name in self.file:
-            is_used = name in self.used or name.rpartition(".")[0] in self.used
-            if not is_used and not name.endswith(_UNUSED_ENDINGS):
-                raise CheckpointError(
-                    f"{name} is no part of the {config.family} model as described"
-                )
+        norm = self._owned(self.tensors.vector("model.norm.weight", config.hidden))
+        self.tensors.require_all_used(config.family)
+        if not self.was_quantized:
+            self._require_plain()
         return Weights(embedding, layers, norm, head, self.quantizes or self.was_quantized)
+
+    def _require_plain(self) -> None:
+        """Some methods, such as BitNet's, store floats and quantise them as the model runs."""
+        method = self.tensors.file.quantization.get("quant_method")
+        if method and not str(method).replace("_", "-").startswith(tuple(LAYOUTS)):
+            raise CheckpointError(f"config.json: the quant_method {method!r} is not implemented")
 
     def _layer(self, name: str) -> Layer:
         try:
@@ -92,11 +87,13 @@ class _Reader:
         wide, narrow = (heads * config.head_dim for heads in (config.heads, config.kv_heads))
         shapes = [(rows, config.hidden) for rows in (wide, narrow, narrow)]
         modules = {key: f"{name}.{key}_proj" for key in "qkvo"}
-        options = self._biases(modules) if config.has_attention_bias else {}
+        biased = "qkv" if config.family == "qwen2" else "qkvo" if config.has_attention_bias else ""
+        options = self._biases({key: modules[key] for key in biased})
         if config.family.startswith("qwen3"):
-            options |= {key: self._vector(f"{name}.{key}.weight") for key in ("q_norm", "k_norm")}
+            for key in "q_norm", "k_norm":
+                options[key] = self.tensors.vector(f"{name}.{key}.weight", config.head_dim)
         block = decode.Attention(
-            self._vector(f"{layer}.input_layernorm.weight"),
+            self.tensors.vector(f"{layer}.input_layernorm.weight", config.hidden),
             *map(self._matrix, modules.values(), [*shapes, None]),
             heads=config.heads,
             eps=config.eps,
@@ -109,7 +106,7 @@ class _Reader:
     def _mlp(self, layer: str) -> decode.Mlp:
         modules = {key: f"{layer}.mlp.{key}_proj" for key in ("gate", "up", "down")}
         block = decode.Mlp(
-            self._vector(f"{layer}.post_attention_layernorm.weight"),
+            self._mlp_norm(layer),
             *map(self._matrix, modules.values()),
             eps=self.config.eps,
             factor=self.config.residual_factor,
@@ -119,34 +116,28 @@ class _Reader:
 
     def _mixture(self, layer: str) -> Mixture | None:
         config = self.config
-        if config.family == "granitemoe":
-            name = f"{layer}.block_sparse_moe"
-            router = f"{name}.router.layer"
-            stacks = np.split(self._array(f"{name}.input_linear.weight"), 2, axis=1)
-            stacks.append(self._array(f"{name}.output_linear.weight"))
-            gate, up, down = ([self._quantized(each) for each in stack] for stack in stacks)
-        elif config.experts and f"{layer}.mlp.gate.weight" in self.file:
-            router, experts = f"{layer}.mlp.gate", range(config.experts)
-            gate, up, down = (
-                [self._matrix(f"{layer}.mlp.experts.{index}.{key}_proj") for index in experts]
-                for key in ("gate", "up", "down")
-            )
-        else:
+        if not config.experts or not (found := experts.find(self.tensors, layer)):
             return None
-        if (len(up), *up[0].shape[1:]) != (config.experts, config.hidden):
+        block, router = found
+        sides = experts.read(self.tensors, block, config.experts)
+        if sides[1][0].shape[1] != config.hidden:
             raise CheckpointError(f"{layer}: the experts are not those that config.json describes")
+        gate, up, down = ([self._quantized(each) for each in side] for side in sides)
         return Mixture(
-            moved(self._vector(f"{layer}.post_attention_layernorm.weight"), self.device),
-            moved(self._stored(router, (config.experts, config.hidden)), self.device),
+            self._owned(self._mlp_norm(layer)),
+            self._owned(self.tensors.matrix(router, (config.experts, config.hidden))),
             moe.Experts(up, down, gate, activation="silu").to(arrays.device_name(self.device)),
         )
 
+    def _mlp_norm(self, layer: str) -> np.ndarray:
+        return self.tensors.vector(f"{layer}.post_attention_layernorm.weight", self.config.hidden)
+
     def _biases(self, modules: dict[str, str]) -> dict[str, Array]:
         names = {f"{key}_bias": f"{module}.bias" for key, module in modules.items()}
-        return {key: self._vector(name) for key, name in names.items() if name in self.file}
+        return {key: self.tensors.vector(n) for key, n in names.items() if n in self.tensors.file}
 
     def _matrix(self, module: str, shape: tuple[int, int] | None = None) -> Matrix:
-        return self._quantized(self._stored(module, shape))
+        return self._quantized(self.tensors.matrix(module, shape))
 
     def _quantized(self, weight: Matrix) -> Matrix:
         """On the host, where the blocks are put together."""
@@ -156,23 +147,10 @@ class _Reader:
             raise ValueError(f"NVFP4 cannot hold rows of {weight.shape[-1]}; use bf16 weights")
         return nvfp4.quantize(arrays.moved(weight, self.device)).to("cpu")
 
-    def _stored(self, module: str, shape: tuple[int, int] | None) -> Matrix:
-        weight = self.file.weight(module)
-        if shape and weight.shape != shape:
-            raise CheckpointError(f"{module} has shape {weight.shape}; config.json implies {shape}")
+    def _owned(self, weight: Matrix) -> Matrix:
+        """On the device, and apart from the file. Blocks and experts make their own copies."""
+        if self.device is not None:
+            return moved(weight, self.device)
         if isinstance(weight, nvfp4.Tensor):
-            self.used.add(module)
-            return weight
-        return self._array(f"{module}.weight")
-
-    def _vector(self, name: str) -> np.ndarray:
-        return self._array(name, F32)
-
-    def _array(self, name: str, dtype: np.dtype = BF16) -> np.ndarray:
-        if name not in self.file:
-            raise CheckpointError(f"{name} is missing")
-        found = self.file[name]
-        if found.dtype not in FLOATS:
-            raise CheckpointError(f"{name} has dtype {found.dtype}; it must hold floats")
-        self.used.add(name)
-        return found if found.dtype == dtype else found.astype(F32).astype(dtype)
+            return weight[:]  # which copies
+        return weight if weight.flags.owndata else weight.copy()

@@ -3,51 +3,49 @@
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 from .. import checkpoints
 from ..checkpoints import CheckpointError
 from ..checkpoints.files import read_text
 from ..checkpoints.folders import file_in
+from . import streaming
+from .tokens import FILES, SETTINGS, VOCABULARY, Declared, read_vocabulary
 
-_VOCABULARY, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
-_SPECIAL = "special_tokens_map.json"
+_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/default.jinja")
+_PROCESSOR_TEMPLATE = "chat_template.json"
 
 
 class Tokenizer:
     """The tokenizer.json and the chat template of a folder, or of a model on the hub."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        import tokenizers  # slow to import
-
-        folder = checkpoints.folder_with(source, _VOCABULARY, _SETTINGS, _SPECIAL, _TEMPLATE)
-        text = read_text(vocabulary := file_in(folder, _VOCABULARY))
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
-            raise CheckpointError(f"{vocabulary} cannot be read: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        special, settings = checkpoints.settings(folder, _SPECIAL, _SETTINGS).values()
-        self._special_tokens = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in [*special.items(), *settings.items()]
-            if key.endswith("_token") and value is not None
-        }
-        template = settings.get("chat_template")
-        if isinstance(template, list):
-            named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-            template = named.get("default")
-        if (file := file_in(folder, _TEMPLATE)).exists():
-            template = read_text(file)
-        self.template = template if isinstance(template, str) else None
+        folder = checkpoints.folder_with(source, *FILES, *_TEMPLATES, _PROCESSOR_TEMPLATE)
+        self._tokenizer, self._declared = read_vocabulary(folder), Declared(folder)
+        self._misplaced = self._declared.add_to(self._tokenizer)
+        self._tokenizer.encode_special_tokens = bool(
+            self._declared.settings.get("split_special_tokens")
+        )
+        self.template = _template(folder, self._declared.settings.get("chat_template"))
 
     def encode(self, text: str) -> list[int]:
         """With the special tokens that the model puts around any text."""
-        return self._ids(text, add_special_tokens=True)
+        ids = self._ids(text, add_special_tokens=True)
+        for role, ends in ("bos", ids[:1]), ("eos", ids[-1:]):
+            token = self._declared.roles.get(f"{role}_token")
+            is_wanted = token and self._declared.settings.get(f"add_{role}_token")
+            if is_wanted and ends != [self._tokenizer.token_to_id(token)]:
+                warnings.warn(
+                    f"{SETTINGS} sets add_{role}_token, but {VOCABULARY} adds no {token}, and "
+                    "decides, as in transformers",
+                    stacklevel=2,
+                )
+        return ids
 
     def chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """The prompt for a reply to messages, each with a "role" and a "content"."""
@@ -72,9 +70,9 @@ class Tokenizer:
                 add_generation_prompt=True,
                 raise_exception=refuse,
                 strftime_now=datetime.now().strftime,
-                **self._special_tokens,
+                **self._declared.roles,
             )
-        except (TemplateError, TypeError, OverflowError) as error:
+        except Exception as error:  # a template can fail in any way that an expression can
             raise CheckpointError(f"the model's chat template failed: {error}") from error
         return self._ids(text, add_special_tokens=False)
 
@@ -82,16 +80,31 @@ class Tokenizer:
         """Without the special tokens."""
         return self._tokenizer.decode(list(ids))
 
-    def pieces(self, ids: Iterable[int]) -> Iterator[str]:
-        """A piece of the text for each id. A character comes once its last id has, or never."""
-        from tokenizers.decoders import DecodeStream
-
-        stream = DecodeStream(skip_special_tokens=True)
-        return (stream.step(self._tokenizer, id_) or "" for id_ in ids)
+    def pieces(self, ids: Iterable[int], *, prompt: Iterable[int] = ()) -> Iterator[str]:
+        """A piece for each id. Together they are the text that the ids add to the prompt's."""
+        return streaming.pieces(self._tokenizer, ids, prompt)
 
     def _ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the text is not valid UTF-8: {error}") from error
+        for token, problem in self._misplaced.items():
+            if token in text:
+                raise CheckpointError(problem)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+
+def _template(folder: Path, template: object) -> str | None:
+    """`template` is that of tokenizer_config.json, which a file of its own overrides."""
+    for name in _TEMPLATES:
+        if os.path.lexists(file := file_in(folder, name)):
+            return read_text(file)
+    if not template:
+        (settings,) = checkpoints.settings(folder, _PROCESSOR_TEMPLATE).values()
+        template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = {str(t.get("name")): t.get("template") for t in template if isinstance(t, dict)}
+    if isinstance(template, dict):
+        template = template.get("default")
+    return template if isinstance(template, str) else None
