@@ -79,7 +79,7 @@ def gathered(device, pool, batch, columns, dtypes=(np.int32,) * 3):
     counts = draw(2, columns * entries // 2, columns * entries + 1, batch, 2)
     return [
         *fp8kv.gather_window(*pool, draw(0, -1, 3, blocks, entries), draw(1, -1, blocks, batch)),
-        *fp8kv.gather_all(*pool, table, lens),
+        *fp8kv.gather_all(*pool, table, lens, entry_counts=lens * entries),
         *fp8kv.gather_all(*pool, table, lens, entry_counts=counts[:, 0]),
         *fp8kv.gather_top_k(*pool, table, indices, entry_counts=counts),
         *fp8kv.gather_top_k(*pool, None, indices),
@@ -104,12 +104,13 @@ def written(device, pool, tokens, dtype=BF16, dtypes=(np.int32,) * 3):
     )
     rows, held = on(device, rows), draw(2, -1, entries, blocks, entries)
     slots, positions = draw(1, -1, blocks, tokens), draw(0, -1, 3 * entries, tokens)
-    fp8kv.append_window(*pool, held, rows, slots, positions)
+    flags = copies_on(device, np.array(False), np.array(False))
+    fp8kv.append_window(*pool, held, rows, slots, positions, overflow=flags[0])
     after_append = [host(part).copy() for part in (*pool, held)]
     mask = on(device, random.random_sample(tokens) < 0.8)
     table, positions = draw(1, -1, blocks, tokens, 3), draw(0, -1, 12 * entries - 1, tokens)
-    fp8kv.write_entries(*pool, rows, table, positions, ratio=4, mask=mask)
-    return [*after_append, *pool]
+    fp8kv.write_entries(*pool, rows, table, positions, ratio=4, mask=mask, overflow=flags[1])
+    return [*after_append, *pool, *flags]
 
 
 def _digest_case(gpu, scales, dims, device):
@@ -138,8 +139,8 @@ def variants(gpu):
         yield gathers.SOURCE, gathers.Variant(row_format, types, tile, is_one_tile, gpu).defines()
         yield writers.SOURCE, writers.Variant(row_format, types, dtype, gpu).defines()
     finders = (
-        "Finder<128,Absent,Absent,Absent,Absent,int,int,i64>",
-        "Finder<3,i64,int,int,int,Absent,Absent,Absent>",
+        "Finder<131,128,Absent,Absent,Absent,Absent,int,int,i64>",
+        "Finder<3,3,i64,int,int,int,Absent,Absent,Absent>",
     )
     usual = attention_kernels.Variant(Format(448, 64, True, True), finders, BF16, "int", gpu)
     odd = attention_kernels.Variant(Format(71, 6, False, False), finders[1:], F32, None, gpu)
@@ -148,11 +149,15 @@ def variants(gpu):
     yield usual.attend(plan(1, 64, (128, 512), (448, 64), gpu=gpu))
 
 
+def selection_on(device, selection):
+    return selection._make(p if isinstance(p, int) else on(device, p) for p in selection)
+
+
 def attend_on(device, q, *selections, sinks=None, inverse_rope=None, **options):
     """The output and the log-sum-exp, on the host."""
     results = fp8kv.attend(
         on(device, q),
-        *(each._make(on(device, part) for part in each) for each in selections),
+        *(selection_on(device, each) for each in selections),
         sinks=on(device, sinks),
         inverse_rope=inverse_rope and [on(device, np.asarray(part)) for part in inverse_rope],
         return_lse=True,
@@ -190,19 +195,21 @@ def attention_case(name, scales, device):
     random = np.random.RandomState(0)
     ring, pool = (
         filled_pool(wild(i, *shape, head_dim, exponents=(-4, 2)), scales, rope_dim)
-        for i, shape in enumerate([(3, 70), (20, 16)])
+        for i, shape in enumerate([(3, 75), (20, 16)])
     )
-    positions = random.randint(50, 99, queries)
-    window = fp8kv.Window(
-        *ring, random.randint(-9, 99, (3, 70)), random.randint(0, 3, queries), positions
+    positions, held = (
+        random.randint(85, 99, queries),
+        np.tile(90 - (90 - np.arange(75)) % 75, (3, 1)),
     )
-    table = random.randint(-1, 21, (queries, 50)).astype(np.int32)
+    held[random.random_sample(held.shape) < 0.2] = -1
+    window = fp8kv.Window(*ring, held, random.randint(0, 3, queries), positions, 70)
+    table = random.randint(-1, 20, (queries, 50)).astype(np.int32)
     if top_k is None:
         entries = fp8kv.All(
-            *pool, table, random.randint(40, 52, queries), random.randint(600, 800, queries)
+            *pool, table, random.randint(40, 51, queries), random.randint(600, 800, queries)
         )
     else:
-        entries = fp8kv.TopK(*pool, table, random.randint(-20, 820, (queries, top_k)))
+        entries = fp8kv.TopK(*pool, table, random.randint(-20, 800, (queries, top_k)))
     q, angles = (
         gaussian(2, queries, heads, head_dim, sigma=3),
         gaussian(3, 2, 99, rope_dim // 2, dtype=F32),

@@ -62,8 +62,8 @@ def test_a_window_and_the_top_k(device, seed, heads, top_k, scales):
     pool, ring = (
         filled_pool(gaussian(i, *s, 512), scales) for i, s in enumerate([(9, 4), (3, 40)])
     )
-    window = Window(*ring, random.randint(-9, 9, (3, 40)), random.randint(-1, 4, 2))
-    chosen = TopK(*pool, random.randint(-1, 10, (2, 5)), random.randint(-2, 22, (2, top_k)))
+    window = Window(*ring, random.randint(-9, 9, (3, 40)), random.randint(-1, 3, 2))
+    chosen = TopK(*pool, random.randint(-1, 9, (2, 5)), random.randint(-2, 20, (2, top_k)))
     q, sinks = gaussian(seed, 2, heads, 512, sigma=2), gaussian(1, heads, dtype=F32, sigma=3)
     gathered = (
         fp8kv.gather_window(*ring, *window[3:5]),
@@ -140,7 +140,8 @@ def test_unused_rows_change_nothing(device, scales):
         pool = filled_pool(rows, scales)
         for part in pool:
             part.view(np.uint8).reshape(4, 8, -1)[~is_used] = filling
-        results.append(attend_on(device, gaussian(1, 2, 3, 512), TopK(*pool, None, indices)))
+        chosen = TopK(*pool, None, indices, np.array(32))
+        results.append(attend_on(device, gaussian(1, 2, 3, 512), chosen))
     assert_all_same(*results)
     assert np.isfinite(results[0][0]).all()
     assert not results[0][0][1].any()
@@ -168,9 +169,9 @@ def test_no_rows_give_zeros(device, gpu):
     pool, none = filled_pool(gaussian(0, 2, 4, 512), "ue8m0"), np.zeros(0, int)
     for selection in [
         TopK(*pool, None, none),
-        TopK(*(part[:0] for part in pool), None, np.arange(3)),
-        All(*pool, none, np.array(5)),
-        All(*pool, np.arange(2), np.array(-(1 << 60))),
+        TopK(*(part[:0] for part in pool), None, np.arange(-3, 0)),
+        All(*pool, none, np.array(5), np.array(0)),
+        All(*pool, np.arange(2), np.array(-(1 << 60)), np.array(8)),
     ]:
         with planned_for(gpu, device):
             output, lse = attend_on(device, gaussian(1, 64, 512), selection)
@@ -260,6 +261,8 @@ def test_views_types_and_out(device, heads, queries):
 def test_bad_arguments_are_refused():
     q, indices, angles = gaussian(0, 2, 4, 512), np.zeros((2, 3), int), np.zeros((2, 32), F32)
     chosen = TopK(*fp8kv.new_pool(1, 4), None, indices)
+    everything = All(*chosen[:3], indices, indices[:, 0], indices[:, 0])
+    window = Window(*chosen[:3], np.zeros((1, 4), int), indices[:, 0])
     for arguments, options, error, words in [
         ((), {}, TypeError, "0 selections"),
         (([],), {}, TypeError, "must be a fp8kv.Window"),
@@ -277,7 +280,10 @@ def test_bad_arguments_are_refused():
             ValueError,
             "differ",
         ),
-        ((All(*chosen[:3], indices, indices[:, 0]),) * 2, {}, TypeError, "only one selection"),
+        ((everything,) * 2, {}, TypeError, "only one selection"),
+        ((everything._replace(entry_counts=None),), {}, TypeError, "entry_counts is missing"),
+        ((window._replace(size=2),), {}, TypeError, "size is given without positions"),
+        ((window._replace(positions=window.slots, size=5),), {}, ValueError, "size is 5"),
         ((chosen,), {"inverse_rope": (angles, angles, indices)}, ValueError, "rope's positions"),
         ((chosen,), {"sinks": np.zeros(3, F32)}, ValueError, "sinks has shape"),
         ((chosen,), {"inverse_rope": angles}, TypeError, "inverse_rope must be"),

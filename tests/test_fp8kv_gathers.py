@@ -1,5 +1,7 @@
 """The FP8 cache's gathers."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -66,6 +68,18 @@ def test_rows_move_up_and_a_partial_block_ends_early(device):
     assert (marks_of(rows), host(lengths).tolist()) == ([[5, 6, 1] + [0] * 7], [3])
 
 
+def test_a_recycled_block_shows_only_its_new_rows(device):
+    pool = counting_pool(device, 2, 8)
+    rows, table, positions, lens, counts = copies_on(
+        device, marked([[99] * 3]), [[1]], [[0, 1, 2]], [1], [3]
+    )
+    fp8kv.write_entries(*pool, rows, table, positions)
+    with pytest.raises(TypeError, match="entry_counts is missing"):
+        fp8kv.gather_all(*pool, table, lens)
+    rows, lengths = fp8kv.gather_all(*pool, table, lens, entry_counts=counts)
+    assert (marks_of(rows), host(lengths).tolist()) == ([[99] * 3 + [0] * 5], [3])
+
+
 @pytest.mark.parametrize(
     ("columns", "entries"), [(700, 1), (1500, 1), (9000, 1), (300, 7), (3, 80)]
 )
@@ -76,7 +90,8 @@ def test_a_wide_table_with_holes(device, columns, entries):
         device,
         *filled_pool(marked(1 + np.arange(blocks * entries).reshape(blocks, -1), 24), "ue8m0", 8),
     )
-    rows, lengths = fp8kv.gather_all(*pool, *copies_on(device, table, [columns - 1]))
+    *blocks_used, counts = copies_on(device, table, [columns - 1], [columns * entries])
+    rows, lengths = fp8kv.gather_all(*pool, *blocks_used, entry_counts=counts)
     expected = [
         1 + block * entries + i for block in table[0, :-1] if block >= 0 for i in range(entries)
     ]
@@ -123,7 +138,10 @@ def test_a_result_of_more_than_2_to_the_32_values(cp):
     pool, count = counting_pool("cuda", 2, 4), (1 << 23) + 64
     for gather, arguments in [
         (fp8kv.gather_top_k, (None, cp.arange(count) % 8)),
-        (fp8kv.gather_all, (cp.arange(count // 4).reshape(-1, 2) % 2, cp.full(count // 8, 2))),
+        (
+            partial(fp8kv.gather_all, entry_counts=cp.full(count // 8, 8)),
+            (cp.arange(count // 4).reshape(-1, 2) % 2, cp.full(count // 8, 2)),
+        ),
     ]:
         last = gather(*pool, *arguments)[0].reshape(-1, 512)[-8:].get()
         assert marks_of(last) == list(range(1, 9))
@@ -160,11 +178,12 @@ def test_a_table_from_the_kernel_ahead_is_waited_for(cp):
     # The first gather's lengths are the second one's table, which it prefetches from too early.
     pool = counting_pool("cuda", 8, 32)
     wide, counts, lens = copies_on("cuda", [[0] * 512] * 4, [3, 1, 7, 2], [512] * 4)
-    length = on("cuda", np.array(4))
+    length, count = copies_on("cuda", np.array(4), np.array(128))
     for _ in range(5):
         table = cp.zeros(4, np.int32)
         fp8kv.gather_all(*pool, wide, lens, entry_counts=counts, out=(None, table))
-        assert marks_of(fp8kv.gather_all(*pool, table, length)[0])[::32] == [97, 33, 225, 65]
+        rows, _ = fp8kv.gather_all(*pool, table, length, entry_counts=count)
+        assert marks_of(rows)[::32] == [97, 33, 225, 65]
 
 
 @pytest.mark.gpu

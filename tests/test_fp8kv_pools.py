@@ -1,6 +1,7 @@
 """The FP8 cache's pools, pages and views, through both the writers and the gathers."""
 
 import mmap
+from functools import partial
 
 import numpy as np
 import pytest
@@ -54,14 +55,14 @@ def test_new_pages_are_padded_as_flashmla_needs(device):
     assert not all_rows(fp8kv.split_pages(pages)).view(np.uint16).any()
 
 
-def test_wild_indices_are_skipped(device):
+def test_wild_indices_never_leave_the_pool(device):
     wild_ones = np.int64([-(2**63), -(2**32), -2, 4, 2**31, 2**32, 2**32 + 1, 2**63 - 1])
     pool = counting_pool(device, 2, 2)
     before = [host(part).copy() for part in pool]
     bad, zeros, held, table = copies_on(device, wild_ones, [0] * 8, [[0, 0]] * 2, [0, 1])
     for rows, report in [
         fp8kv.gather_window(*pool, held, bad),
-        fp8kv.gather_all(*pool, bad[:, None], bad),
+        fp8kv.gather_all(*pool, bad[:, None], bad, entry_counts=bad),
         fp8kv.gather_top_k(*pool, table, bad),
         fp8kv.gather_top_k(*pool, None, bad),
         fp8kv.gather_top_k(*pool, bad[:, None], zeros[:, None]),
@@ -69,16 +70,27 @@ def test_wild_indices_are_skipped(device):
         assert not host(report).any()
         assert not host(rows).view(np.uint16).any()
     tables = on(device, np.zeros((8, 2), np.int32))
-    for lens, counts in [(bad, None), (on(device, np.full(8, 2)), bad)]:
+    for lens, counts in [(bad, on(device, np.full(8, 4))), (on(device, np.full(8, 2)), bad)]:
         lengths = fp8kv.gather_all(*pool, tables, lens, entry_counts=counts)[1]
         assert host(lengths).tolist() == [0] * 3 + [4] * 5
 
-    rows, flag = copies_on(device, marked([99] * 8), np.array(False))
-    fp8kv.append_window(*pool, held, rows, bad, zeros)
-    fp8kv.append_window(*pool, held, rows[4:], zeros[4:], bad[4:])
-    fp8kv.write_entries(*pool, rows, bad[:, None], zeros)
-    fp8kv.write_entries(*pool, rows, table, bad, overflow=flag)
+    rows = on(device, marked([99] * 8))
+    for write, words in [
+        (partial(fp8kv.append_window, *pool, held, rows, bad, zeros), "slots has an id past"),
+        (partial(fp8kv.append_window, *pool, held, rows[4:], zeros[4:], bad[4:]), "positions has"),
+        (partial(fp8kv.write_entries, *pool, rows, bad[:, None], zeros), "block_table has an id"),
+        (partial(fp8kv.write_entries, *pool, rows, table, bad), "positions has"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            write()
+        write(overflow=(flag := on(device, np.array(False))))
+        assert host(flag)
+    flag[...] = False
+    fp8kv.append_window(*pool, held, rows[:3], bad[:3], zeros[:3], overflow=flag)
+    fp8kv.write_entries(*pool, rows[:3], bad[:3, None], zeros[:3], overflow=flag)
+    assert not host(flag)
     assert_all_same(pool, before)
+    assert not host(held).any()
 
 
 @pytest.mark.parametrize(
@@ -88,11 +100,13 @@ def test_nothing_to_gather_or_write(device, blocks, batch, columns):
     pool = fp8kv.new_pool(blocks, 4, device=device)
     table, lens = copies_on(device, np.zeros((batch, columns), int), np.zeros(batch, int))
     out = copies_on(device, marked(np.ones((batch, 4 * columns))), np.ones(batch, np.int32))
-    assert not any(host(part).any() for part in fp8kv.gather_all(*pool, table, lens, out=out))
+    results = fp8kv.gather_all(*pool, table, lens, entry_counts=lens, out=out)
+    assert not any(host(part).any() for part in results)
     assert fp8kv.gather_top_k(*pool, table, table)[0].shape == (batch, columns, 512)
     held = on(device, np.full((blocks, 4), -1))
     assert not host(fp8kv.gather_window(*pool, held, lens)[1]).any()
-    fp8kv.append_window(*pool, held, on(device, marked(np.ones((batch, columns)))), lens, table)
+    rows = on(device, marked(np.ones((batch, columns))))
+    fp8kv.append_window(*pool, held, rows, lens if blocks else lens - 1, table)
 
 
 @both_formats
@@ -121,7 +135,8 @@ def test_a_pool_over_4_gib(device, scales):
     )
     fp8kv.write_entries(*pool, on(device, rows), table, positions)
     assert_same_bytes(all_rows([part[ids[2]][None] for part in pool]), expected[2:3])
-    assert_same_bytes(fp8kv.gather_all(*pool, table, lens)[0], expected.reshape(-1, 512))
+    everything, _ = fp8kv.gather_all(*pool, table, lens, entry_counts=on(device, np.array(256)))
+    assert_same_bytes(everything, expected.reshape(-1, 512))
     assert_same_bytes(fp8kv.gather_top_k(*pool, table, positions)[0], expected)
 
 
@@ -192,7 +207,8 @@ def test_what_is_written_comes_back(device, scales, dims, entries, seed):
     )
     table, lens, positions = copies_on(device, [4, 0, 2], np.int32(3), np.arange(3 * entries))
     fp8kv.write_entries(*pool, on(device, rows), table, positions)
-    back = host(fp8kv.gather_all(*pool, table, lens)[0])
+    count = on(device, np.array(3 * entries))
+    back = host(fp8kv.gather_all(*pool, table, lens, entry_counts=count)[0])
     assert_same_bytes(back[:, head_dim - rope_dim :], rows[:, head_dim - rope_dim :])
     sizes = np.abs(rows.astype(float))
     # Half a step of a code and of BF16, or of the least code.
@@ -219,7 +235,7 @@ def test_a_graph_follows_new_indices(cp, tokens):
         return [
             flag,
             *fp8kv.gather_window(*window, held, slots),
-            *fp8kv.gather_all(*pool, table, slots),
+            *fp8kv.gather_all(*pool, table, slots, entry_counts=positions[:, 0]),
             *fp8kv.gather_top_k(*pool, table, positions),
         ]
 
@@ -238,9 +254,13 @@ def test_a_graph_follows_new_indices(cp, tokens):
 
 def test_bad_gathers_and_pages():
     pool, table, pages = fp8kv.new_pool(2, 4), np.zeros((3, 2), int), np.zeros((2, 4, 584), U8)
+    lens = table[:, 0]
     for call, message in [
         (lambda: fp8kv.gather_all(*pool, table, table), "block_lens has shape"),
-        (lambda: fp8kv.gather_all(*pool, table, table[:, 0], out=pool[1]), "out has shape"),
+        (
+            lambda: fp8kv.gather_all(*pool, table, lens, entry_counts=lens, out=pool[1]),
+            "out has shape",
+        ),
         (lambda: fp8kv.gather_top_k(*pool, table, table, out=(None,)), "out must be the rows"),
         (lambda: fp8kv.gather_window(*pool, table, table), "held_positions has shape"),
         (lambda: fp8kv.split_pages(pages[..., :580]), "pages has shape"),

@@ -93,8 +93,9 @@ def test_what_is_not_finite_makes_nan_of_all_that_share_its_scale(device, scales
 @pytest.mark.parametrize("tokens", [20, 250, 3000])
 def test_the_latest_tokens_win_every_time(device, scales, tokens):
     random = np.random.default_rng(0)
-    rows, slots = gaussian(0, tokens, 512), random.integers(0, 2, tokens)
-    positions = random.integers(0, tokens // 3, tokens)
+    rows, slots = gaussian(0, tokens, 512), np.empty(tokens, int)
+    positions = random.permutation(np.arange(tokens) // 4)
+    slots[np.argsort(positions, kind="stable")] = np.arange(tokens) % 2  # twice for each slot
     winners, expected_held = np.full((3, 4), -1), np.full((3, 4), -1)
     for token, (slot, position) in enumerate(zip(slots, positions, strict=True)):
         if position >= expected_held[slot, position % 4]:
@@ -107,7 +108,8 @@ def test_the_latest_tokens_win_every_time(device, scales, tokens):
             fp8kv.new_pool(3, 4, scales=scales, device=device),
             on(device, np.full((3, 4), -1)),
         )
-        for part in np.array_split(np.arange(tokens), calls):
+        for part in np.array_split(np.argsort(positions, kind="stable"), calls):
+            part.sort()
             fp8kv.append_window(
                 *pool, held, *copies_on(device, rows[part], slots[part], positions[part])
             )

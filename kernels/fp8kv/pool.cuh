@@ -18,10 +18,16 @@ template <class Int> struct Indices {
   DEVICE Int& operator[](int i) const { return items[i]; }
 };
 
+// In a window's `held` positions: a row that is gone, because a token that was later rolled back replaced it.
+constexpr int ROLLED_BACK = -0x7FFFFFFF - 1;
+
+// A negative index or id asks for no row. One past the end asks for a row that is missing, which is an error.
 struct Place {
-  int block = -1, entry = 0;
+  static constexpr int NONE = -1, MISSING = -2;
+  int block = NONE, entry = 0;
 
   DEVICE bool exists() const { return block >= 0; }
+  DEVICE bool is_missing() const { return block == MISSING; }
   DEVICE bool operator==(Place other) const { return block == other.block && entry == other.entry; }
 };
 
@@ -102,7 +108,9 @@ struct Pool {
   Plane codes, rope, scales;
   int blocks, entries;
 
-  DEVICE Place place(i64 block, int entry) const { return {u64(block) < u64(blocks) ? int(block) : -1, entry}; }
+  DEVICE Place place(i64 block, int entry) const {
+    return {block < 0 ? Place::NONE : block < blocks ? int(block) : Place::MISSING, entry};
+  }
   DEVICE int number_of(Place place) const { return place.block * entries + place.entry; }
 
   // Where a request keeps the entry of this index. With no table, the index counts through the pool.

@@ -6,7 +6,7 @@
 
 struct Bid {
   Place place;
-  u64 rank;  // by position, and then by order in the call
+  u64 rank;  // the highest wins
 };
 
 // A window is a table of one column, which holds the request's slot.
@@ -16,13 +16,25 @@ struct Tokens {
   const bool* mask;  // may be null
   i64 capacity;      // in positions; at most 2^31
   int count, per_request;
-  int ratio;  // positions to an entry, or 0 for a window
+  int ratio;          // positions to an entry, or 0 for a window
+  int bids_on_slots;  // to find each slot's first token, instead of each place's last
 
   DEVICE i64 position(int token) const { return mask && !mask[token] ? -1 : positions[token]; }
 
   DEVICE Bid bid(const Pool& pool, int token) const {
+    const Bid own = bid_on_place(pool, token);
+    if (!bids_on_slots) return own;
+    // A token that follows its neighbour cannot be the first, so a long prompt makes only one bid.
+    const Bid before = token ? bid_on_place(pool, token - 1) : Bid{};
+    if (before.place.block == own.place.block && before.rank < own.rank) return {};
+    return {{own.place.block, 0}, ~own.rank};
+  }
+
+  // Ranked by position, and then by order in the call.
+  DEVICE Bid bid_on_place(const Pool& pool, int token) const {
     const i64 at = position(token);
-    if (at < 0 || at >= capacity) return {};
+    if (at < 0) return {};
+    if (at >= capacity) return {{Place::MISSING}};
     const u32 index = ratio ? u32(at) / ratio : u32(at) % pool.entries;
     return {pool.find(table, token / per_request, index), u64(at) << 32 | u32(token)};
   }
@@ -124,22 +136,38 @@ DEVICE void write_rope(const Row& target, const Span<Values, ROPE_DIMS>& row) {
   }
 }
 
-// `held` has the position of each row of a window. `overflow` may be null.
+// Empties each window from the first position that the tokens bring. It is emptied whole unless it holds the position
+// before that one, since its rows are then another request's. `held` has the position of each row.
+extern "C" __global__ void truncate_windows(const Pool pool, const Tokens tokens, const Claims claims,
+                                            const Indices<INDEX_2> held) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const int token = thread_in_grid() / WARP;
+  if (token >= tokens.count) return;
+  const Bid bid = tokens.bid(pool, token);
+  if (!bid.place.exists() || is_outbid(pool, tokens, claims, bid)) return;
+
+  INDEX_2* const ring = held.row(bid.place.block);
+  const int first = tokens.position(token);
+  const bool continues = __any_sync(ALL_LANES, first > 0 && ring[(first - 1) % pool.entries] == first - 1);
+  for (int entry = lane_id(); entry < pool.entries; entry += WARP) {
+    const INDEX_2 position = ring[entry];
+    if (!continues) ring[entry] = -1;
+    else if (position >= first) ring[entry] = position >= pool.entries ? ROLLED_BACK : -1;
+  }
+}
+
+// `held` is given for a window. `overflow` may be null.
 extern "C" __global__ void write_rows(const Pool pool, const Tokens tokens, const Claims claims,
                                       const Indices<INDEX_2> held, ELEMENT* rows, bool* overflow, float min_scale) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
   const int token = thread_in_grid() / WARP;
   if (token >= tokens.count) return;
-  if (overflow && lane_id() == 0 && tokens.position(token) >= tokens.capacity) *overflow = true;
-
   const Bid bid = tokens.bid(pool, token);
+  if (overflow && lane_id() == 0 && bid.place.is_missing()) *overflow = true;
   if (!bid.place.exists() || is_outbid(pool, tokens, claims, bid)) return;
-  if (held.is_given()) {
-    const int number = pool.number_of(bid.place), position = bid.rank >> 32;
-    if (__any_sync(ALL_LANES, held[number] > position)) return;
-    if (lane_id() == 0) held[number] = position;
-  }
+  if (held.is_given() && lane_id() == 0) held[pool.number_of(bid.place)] = bid.rank >> 32;
   ELEMENT* row = rows + i64(token) * HEAD_DIMS;
   write_codes(pool.row(bid.place), {reinterpret_cast<u8*>(row)}, min_scale);
   write_rope(pool.row(bid.place), {reinterpret_cast<u8*>(row + CODE_DIMS)});

@@ -99,11 +99,11 @@ def attend(kind: str, heads: int, top_k: int, batch: int) -> Result:
 
     # The twin is given the last query's rows, and the plan of the whole.
     last = divmod(indices[-1], _PAGE_SIZE)
-    window = (*(_on_host(part, slots[-1:]) for part in ring), held[:1].get(), np.array(0))
+    codes, rope, scales = (_on_host(part, slots[-1:]) for part in ring)
     entries = (*(_on_host(part, last)[None] for part in pool), None, np.arange(top_k))
     expected, _ = reference.fp8kv.attend(
         q[-1].get(),
-        fp8kv.Window(*window),
+        fp8kv.Window(codes, rope, scales, held[:1].get(), np.array(0)),
         fp8kv.TopK(*entries),
         sinks=sinks.get(),
         cut=reference.fp8kv.plan(

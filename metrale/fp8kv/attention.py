@@ -66,6 +66,8 @@ def attend(
     scale = checked_scale(_NAME, scale, head_dim)
     angles = None if inverse_rope is None else _angles(inverse_rope, queries, pool)
     result = wanted(_NAME, q.shape, q.dtype, dtype, out, pool.device)
+    for each in chosen:
+        each.require_rows(queries)
 
     if pool.device is None:
         output, lse = twin.attend(
@@ -138,7 +140,7 @@ def _on_gpu(
     q = arrays.dense(q if q.dtype == BF16 else arrays.converted(q, BF16))
     if result.out is not None and any(each.pool.overlaps(result.out) for each in chosen):
         result = result._replace(out=None)
-    indices = [array for each in chosen for array in each.selection[3:]]
+    indices = [array for each in chosen for array in each.indices]
     output, lse, results = result.on_gpu(device, has_lse, q, sinks, cos, sin, positions, *indices)
     if not q.size:
         return output, lse

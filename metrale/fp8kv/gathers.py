@@ -97,12 +97,13 @@ def gather_all(
 
     block_table: [..., columns]. A block id outside the pool is skipped, and later rows move up.
     block_lens: [...], how many of the columns are in use.
-    entry_counts: [...]. Entries from this index on are left out, such as a partial block's tail.
+    entry_counts: [...], how many entries have been written. Only blocks of one entry need none.
     """
     pool = Pool("fp8kv.gather_all", codes, rope, scales)
     table = pool.table(block_table)
     requests, columns = table.shape[:-1], table.shape[-1]
     lens = pool.operand("block_lens", block_lens, requests)
+    pool.require_counts(entry_counts)
     counts = None if entry_counts is None else pool.operand("entry_counts", entry_counts, requests)
     rows = columns * pool.entries
     call = _Call(pool, (*requests, rows), requests, INT32, out)

@@ -122,6 +122,13 @@ class Pool:
         self.require_few("a row of block_table", table.shape[-1] * self.entries)
         return table
 
+    def require_counts(self, entry_counts: Array) -> None:
+        if entry_counts is None and self.entries > 1:
+            raise TypeError(
+                f"{self.operation}: entry_counts is missing. Without it, the tail of a request's "
+                "last block would show the rows of the request that had that block before"
+            )
+
     def per_request(self, name: str, requests: Shape, shape: Shape) -> int:
         """How many of `shape`'s items each request has, if its leading axes are the requests."""
         if shape[: len(requests)] != requests:

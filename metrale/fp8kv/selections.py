@@ -5,9 +5,12 @@ import struct
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .. import arrays
+import numpy as np
+
+from .. import arrays, runtime
 from ..arrays import Array
-from ..reference.fp8kv.attention import All, Selection, TopK, Window, planned_rows
+from ..reference.fp8kv.attention import All, Selection, TopK, Window, places_of, planned_rows
+from ..reference.fp8kv.places import MISSING
 from ..reference.gpu import ceil_div
 from .pool import POOL_PARAMETER, Format, Pool, Shape, index_type
 
@@ -29,6 +32,12 @@ _REQUIRED = {
     TopK: ("indices",),
     All: ("block_table", "block_lens"),
 }
+_SPARE_ROWS = "To attend T tokens at once, give the ring size + T - 1 entries, and give `size`"
+_CAUSES = {
+    Window: f"its slot is past the pool, or a later token has replaced the row. {_SPARE_ROWS}",
+    TopK: "an index is past the table, or a block id past the pool. Padding must be negative",
+    All: "block_lens is past the table, or a block id past the pool. Padding must be negative",
+}
 
 
 class Checked(NamedTuple):
@@ -39,6 +48,40 @@ class Checked(NamedTuple):
     sharers: dict[str, int]
     """For each array of indices, the queries that share a row of it."""
 
+    @property
+    def indices(self) -> list[Array]:
+        return [getattr(self.selection, name, None) for name in _ARRAYS]
+
+    def require_rows(self, queries: Shape) -> None:
+        """Raises if a query needs a row that is not there.
+
+        On a GPU that gives NaN instead. Only where a prompt shares a window does the host wait.
+        """
+        pool, selection = self.pool, self.selection
+        if isinstance(selection, Window) and selection.positions is not None:
+            is_prompt = selection.positions.size > selection.slots.size
+            if pool.device is None or (is_prompt and not runtime.is_capturing(pool.device)):
+                self._require_whole_windows(selection)
+        for query in np.ndindex(queries) if pool.device is None else ():
+            if MISSING in places_of(selection, query):
+                raise ValueError(
+                    f"{pool.operation}: query {query} needs a row that is not there: "
+                    + _CAUSES[type(selection)]
+                )
+
+    def _require_whole_windows(self, window: Window) -> None:
+        held, slots, positions = (arrays.moved(array, None) for array in window[3:6])
+        # Both are for leading axes of the queries.
+        slots, positions = np.broadcast_arrays(slots.T, positions.T)
+        is_query = (slots >= 0) & (slots < len(held)) & (positions >= 0)
+        slots, positions = slots[is_query], positions[is_query]
+        oldest = np.maximum(positions - self.rows + 1, 0)
+        if (is_gone := held[slots, oldest % self.pool.entries] > positions).any():
+            raise ValueError(
+                f"{self.pool.operation}: the query at position {positions[is_gone][0]} needs "
+                f"position {oldest[is_gone][0]}, which a later token has replaced. {_SPARE_ROWS}"
+            )
+
     def for_kernel(self) -> tuple[Format, str, bytes]:
         """The variant to compile, the kernels' Finder for it, and their Selection."""
         row_format, values = self.pool.for_kernel()
@@ -46,11 +89,11 @@ class Checked(NamedTuple):
         if self.pool.is_ue8m0:  # attention copies them as words
             words = math.gcd(scales.data.ptr, *scales.strides[:2], scales.shape[2]) % 4 == 0
             row_format = row_format if words else row_format._replace(is_aligned=False)
-        given = [getattr(self.selection, name, None) for name in _ARRAYS]
-        fields = list(values)
+        given, fields = self.indices, list(values)
         for name, array in zip(_ARRAYS, given, strict=True):
             fields += ints(array, self.sharers.get(name, 1), name in _HAS_COLUMNS)
-        finder = f"Finder<{self.pool.entries},{','.join(map(type_of, given))}>"
+        window = self.rows if isinstance(self.selection, Window) else self.pool.entries
+        finder = f"Finder<{self.pool.entries},{window},{','.join(map(type_of, given))}>"
         return row_format, finder, _FIELDS.pack(*fields, self.rows)
 
 
@@ -87,6 +130,11 @@ def checked(operation: str, selection: Any, queries: Shape) -> Checked:
     for name, value in zip(kind._fields[3:], selection[3:], strict=True):
         if value is None and name not in _REQUIRED[kind]:
             continue
+        if name == "size":
+            found[name] = arrays.integer(f"{pool.operation}: size", value, 1, pool.entries)
+            if "positions" not in found:
+                raise TypeError(f"{pool.operation}: size is given without positions")
+            continue
         if name == "held_positions":
             found[name] = pool.operand(name, value, (pool.blocks, pool.entries))
             continue
@@ -99,6 +147,8 @@ def checked(operation: str, selection: Any, queries: Shape) -> Checked:
         found[name] = array
         sharers[name] = pool.per_request(name, array.shape[: array.ndim - inner], queries)
     native = kind(*pool.parts, *map(found.get, kind._fields[3:]))
+    if kind is All:
+        pool.require_counts(native.entry_counts)
     rows = native.block_table.shape[-1] * pool.entries if kind is All else planned_rows(native)
     pool.require_few("a query's selection", rows)
     return Checked(pool, native, rows, sharers)

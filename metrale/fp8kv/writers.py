@@ -34,8 +34,12 @@ SOURCE = "fp8kv/write.cu"
 COMPARED_TOKENS = 256
 
 _THREADS = 128
-_CLAIM_PARAMETERS = f"{POOL_PARAMETER} {INDICES_PARAMETER * 2}Pq3i Pi"
-_WRITE_PARAMETERS = f"{_CLAIM_PARAMETERS} {INDICES_PARAMETER} P P f"
+_CLAIM_PARAMETERS = f"{POOL_PARAMETER} {INDICES_PARAMETER * 2}Pq4i Pi"
+_PARAMETERS = {
+    "claim": _CLAIM_PARAMETERS,
+    "truncate_windows": f"{_CLAIM_PARAMETERS} {INDICES_PARAMETER}",
+    "write_rows": f"{_CLAIM_PARAMETERS} {INDICES_PARAMETER} P P f",
+}
 
 
 class Variant(NamedTuple):
@@ -70,14 +74,17 @@ def append_window(
     positions: Array,
     *,
     min_scale: float | None = None,
+    overflow: Array = None,
 ) -> None:
-    """Writes each of rows [..., D] to index `position % window` of its request's ring.
+    """Writes each of rows [..., D] to index `position % entries` of its request's ring.
 
-    held_positions: [slots, window], the position of each row of the pool, or -1. It is updated,
-        and a row is not replaced by one of a lower position.
+    The ring first loses its rows from the lowest new position on. It loses all of them unless it
+    holds the position before that one, since they are then another request's.
+
+    held_positions: [slots, entries], the position of each row of the pool, or a negative number.
     slots: the ring of each row, or of each request if the requests are the rows' leading axes.
-    positions: [...]. A row is skipped if this is negative, or its slot is not in the pool.
-    min_scale: the least scale. For UE8M0 it defaults to vLLM's, 1e-4 / 448.
+    positions: [...]. A row is padding if this or its slot is negative.
+    min_scale, overflow: as for `write_entries`.
     """
     pool = Pool("fp8kv.append_window", codes, rope, scales)
     rows, positions = _checked_rows(pool, rows, positions)
@@ -86,12 +93,14 @@ def append_window(
     slots = pool.operand("slots", slots)
     per_request = pool.per_request("slots", slots.shape, positions.shape)
     min_scale = _checked_min_scale(pool, min_scale, is_window=True)
+    overflow = pool.output("overflow", overflow, (), BOOL)
+    tokens = _Tokens(positions, slots[..., None], None, places.MAX_POSITIONS, per_request, 0)
+    _check_room(pool, tokens, overflow)
     if pool.device is None:
         twin.append_window(*pool.parts, held, rows, slots, positions, min_scale=min_scale)
         return
-    tokens = _Tokens(positions, slots[..., None], None, places.MAX_POSITIONS, per_request, 0)
     dense_held = arrays.dense(held)
-    _write(pool, rows, tokens, min_scale, held=dense_held)
+    _write(pool, rows, tokens, min_scale, overflow, dense_held)
     arrays.deliver(dense_held, held)
 
 
@@ -112,11 +121,10 @@ def write_entries(
 
     block_table: a row for each of `rows`, or for each request if the requests are their leading
         axes. With None, entries count through the whole pool.
-    mask: bool [...]. A row is skipped if this is false, its position is negative, or its block id
-        is not in the pool.
+    mask: bool [...]. A row is padding if this is false, or its position or block id is negative.
     min_scale: the least scale. For UE8M0 it defaults to vLLM's, 1e-4 / 448.
-    overflow: a bool array of shape (). A position beyond the table is an error, for which the host
-        waits. Given this flag, or in a graph, its row is dropped instead, and the flag is set.
+    overflow: a bool array of shape (). A row that has no place in the pool is an error, for which
+        the host waits. Given this flag, or in a graph, the row is dropped and the flag is set.
     """
     pool = Pool("fp8kv.write_entries", codes, rope, scales)
     rows, positions = _checked_rows(pool, rows, positions)
@@ -129,19 +137,12 @@ def write_entries(
     overflow = pool.output("overflow", overflow, (), BOOL)
     capacity = places.capacity(columns, pool.entries, ratio)
     tokens = _Tokens(positions, table, mask, capacity, per_request, ratio)
-
-    is_capturing = pool.device is not None and runtime.is_capturing(pool.device)
-    if overflow is None and not is_capturing and (last := _last(tokens)) >= capacity:
-        raise ValueError(
-            f"fp8kv.write_entries: positions has {last}, but there is room for only {capacity}"
-        )
-    if pool.device is not None:
-        _write(pool, rows, tokens, min_scale, overflow=overflow)
-        return
-    if overflow is not None:
-        overflow |= _last(tokens) >= capacity
-    options = {"ratio": ratio, "mask": mask, "min_scale": min_scale}
-    twin.write_entries(*pool.parts, rows, table, positions, **options)
+    _check_room(pool, tokens, overflow)
+    if pool.device is None:
+        options = {"ratio": ratio, "mask": mask, "min_scale": min_scale}
+        twin.write_entries(*pool.parts, rows, table, positions, **options)
+    else:
+        _write(pool, rows, tokens, min_scale, overflow)
 
 
 def _checked_rows(pool: Pool, rows: Array, positions: Array) -> tuple[Array, Array]:
@@ -161,21 +162,33 @@ def _checked_min_scale(pool: Pool, min_scale: float | None, *, is_window: bool) 
     return float(min_scale)
 
 
-def _last(tokens: _Tokens) -> int:
-    """The highest position that is not masked, or a negative number."""
+def _check_room(pool: Pool, tokens: _Tokens, overflow: Array) -> None:
+    """Raises if a row has no place, or sets the flag. On a GPU the kernel sets it."""
+    if pool.device is not None and (overflow is not None or runtime.is_capturing(pool.device)):
+        return
     positions = arrays.moved(tokens.positions, None)
-    chosen = positions if tokens.mask is None else positions[arrays.moved(tokens.mask, None)]
-    return int(chosen.max(initial=-1))
+    table = None if tokens.table is None else arrays.moved(tokens.table, None)
+    if tokens.mask is not None:
+        positions = np.where(arrays.moved(tokens.mask, None), positions, -1)
+    found = places.of_tokens(pool.codes.shape, table, positions, tokens.ratio)
+    if not (homeless := positions[found == places.MISSING]).size:
+        return
+    if overflow is not None:
+        overflow[...] = True
+    elif (last := homeless.max()) >= tokens.capacity:
+        raise ValueError(
+            f"{pool.operation}: positions has {last}, but there is room for only {tokens.capacity}"
+        )
+    else:
+        name = "block_table" if tokens.ratio else "slots"
+        raise ValueError(
+            f"{pool.operation}: for position {last}, {name} has an id past the pool's "
+            f"{pool.blocks} blocks; padding must be negative"
+        )
 
 
 def _write(
-    pool: Pool,
-    rows: Array,
-    tokens: _Tokens,
-    min_scale: float,
-    *,
-    held: Array = None,
-    overflow: Array = None,
+    pool: Pool, rows: Array, tokens: _Tokens, min_scale: float, overflow: Array, held: Array = None
 ) -> None:
     count, device = tokens.positions.size, pool.device
     assert device is not None
@@ -184,7 +197,7 @@ def _write(
     row_format, pool_values = pool.for_kernel()
     types = index_types(tokens.positions, tokens.table, held)
     variant = Variant(row_format, types, rows.dtype, runtime.gpu_of(device))
-    bids = (
+    fields = (
         *pool_values,
         *indices_argument(tokens.positions),
         *indices_argument(tokens.table),
@@ -194,25 +207,23 @@ def _write(
         tokens.per_request,
         tokens.ratio,
     )
-    claims, bits = None, (2 * count - 1).bit_length()
+    # The bids on places and, for a window, those on slots. Each kind has a hash table.
+    kinds, bits = range(1 + (held is not None)), (2 * count - 1).bit_length()
+    bids = [(*fields, kind, 0, bits) for kind in kinds]
     if count > COMPARED_TOKENS:
-        claims = runtime.empty((1 << bits, 2), np.dtype(np.uint64), device, workspace="claims")
+        shape = len(kinds), 1 << bits, 2
+        claims = runtime.empty(shape, np.dtype(np.uint64), device, workspace="claims")
         arrays.clear(claims)
-        _launch("claim", ceil_div(count, _THREADS), variant, device)(*bids, claims.data.ptr, bits)
-    _launch("write_rows", ceil_div(32 * count, _THREADS), variant, device)(
-        *bids,
-        arrays.address(claims),
-        bits,
-        *indices_argument(held),
-        rows.data.ptr,
-        arrays.address(overflow),
-        min_scale,
-    )
+        bids = [(*fields, kind, claims[kind].data.ptr, bits) for kind in kinds]
+        for each in bids:
+            _launch("claim", count, variant, device)(*each)
+    write = _launch("write_rows", 32 * count, variant, device)
+    if held is not None:
+        _launch("truncate_windows", 32 * count, variant, device)(*bids[1], *indices_argument(held))
+    write(*bids[0], *indices_argument(held), rows.data.ptr, arrays.address(overflow), min_scale)
 
 
 @lru_cache(maxsize=4096)
-def _launch(name: str, blocks: int, variant: Variant, device: int) -> runtime.Launch:
-    writes = name == "write_rows"
-    parameters = _WRITE_PARAMETERS if writes else _CLAIM_PARAMETERS
-    kernel = runtime.kernel(SOURCE, name, parameters, device, **variant.defines())
-    return runtime.Launch(kernel, blocks, _THREADS, dependent=writes)
+def _launch(name: str, threads: int, variant: Variant, device: int) -> runtime.Launch:
+    kernel = runtime.kernel(SOURCE, name, _PARAMETERS[name], device, **variant.defines())
+    return runtime.Launch(kernel, ceil_div(threads, _THREADS), _THREADS, dependent=name != "claim")

@@ -12,14 +12,14 @@ from ..floats import BF16, F32, fma, padded, round_to
 from ..gpu import H100, Gpu, round_up
 from ..sums import tensor_core_dot
 from .gathers import read_rows
-from .places import MAX_POSITIONS, find
+from .places import MAX_POSITIONS, MISSING, NONE, ROLLED_BACK, find
 from .plans import SLICE, TILE_ROWS, USUAL_ENTRIES, Plan, plan
 
 _SLACK = 8
 
 
 class Window(NamedTuple):
-    """The rows of `gather_window`. With `positions`, a query sees only its own window."""
+    """The rows of `gather_window`, or those of the `size` positions up to each query's own."""
 
     codes: Any
     rope: Any
@@ -27,6 +27,7 @@ class Window(NamedTuple):
     held_positions: Any
     slots: Any
     positions: Any = None
+    size: int | None = None
 
 
 class TopK(NamedTuple):
@@ -61,7 +62,7 @@ def comes_last(selection: Selection) -> bool:
 
 def planned_rows(selection: Selection) -> int:
     if isinstance(selection, Window):
-        return selection.codes.shape[1]
+        return selection.size or selection.codes.shape[1]
     return selection.indices.shape[-1] if isinstance(selection, TopK) else USUAL_ENTRIES
 
 
@@ -93,7 +94,7 @@ def attend(
     sink = np.minimum(sink, np.finfo(F32).max)
 
     for query in np.ndindex(*queries):
-        each = (_tiles(chosen, _places(chosen, query)) for chosen in ordered)
+        each = (_tiles(chosen, places_of(chosen, query)) for chosen in ordered)
         rows, valid = map(np.concatenate, zip(*each, strict=True))
         parts = _parts(q[query].astype(BF16), rows, valid, code_dims, factor, cut)
         sums, lse[query] = _joined(parts, sink)
@@ -108,33 +109,50 @@ def _own(array: Any, query: tuple[int, ...], inner: int = 0) -> Any:
     return None if array is None else array[(*query[: array.ndim - inner], ...)]
 
 
-def _places(selection: Selection, query: tuple[int, ...]) -> np.ndarray:
-    """Of each row in the pool, or -1. Unlike in `gather_all`, no row moves up."""
-    shape = selection.codes.shape
+def places_of(selection: Selection, query: tuple[int, ...]) -> np.ndarray:
+    """Of each of a query's rows. Unlike in `gather_all`, no row moves up."""
     if isinstance(selection, Window):
-        places = find(shape, _own(selection.slots, query)[None], np.arange(shape[1]))
-        held = selection.held_positions.flat[places] if shape[0] else places
-        is_seen = held >= 0
-        if selection.positions is not None:
-            held, position = (
-                array.clip(-1, MAX_POSITIONS - 1)  # as the kernels read them
-                for array in (held, _own(selection.positions, query))
-            )
-            is_seen &= (held <= position) & (position - held < shape[1])
-        return np.where(is_seen, places, -1)
-    table, count = _own(selection.block_table, query, 1), _own(selection.entry_counts, query)
+        return _window_places(selection, query)
+    shape, table = selection.codes.shape, _own(selection.block_table, query, 1)
+    count = _saturated(_own(selection.entry_counts, query))
     if isinstance(selection, TopK):
-        indices = _own(selection.indices, query, 1)
+        indices = _saturated(_own(selection.indices, query, 1))
     else:
-        indices = np.arange(_own(selection.block_lens, query).clip(0, len(table)) * shape[1])
-    return np.where(count is None or indices < count, find(shape, table, indices), -1)
+        indices = np.arange(_own(selection.block_lens, query).clip(0, len(table) + 1) * shape[1])
+    return np.where(count is None or indices < count, find(shape, table, indices), NONE)
+
+
+def _saturated(integers: Any) -> Any:
+    """As the kernels read them."""
+    if integers is None:
+        return None
+    wide = integers.astype(np.int64)
+    return np.where(wide < -MAX_POSITIONS, -1, np.minimum(wide, MAX_POSITIONS - 1))
+
+
+def _window_places(window: Window, query: tuple[int, ...]) -> np.ndarray:
+    """Row r is the position that equals r modulo the size, so spare rows change nothing."""
+    shape, size = window.codes.shape, planned_rows(window)
+    rows, position = np.arange(size), _saturated(_own(window.positions, query))
+    entries = rows
+    if size < shape[1]:
+        entries = np.where(rows <= position, (position - (position - rows) % size) % shape[1], -1)
+    places = find(shape, _own(window.slots, query)[None], entries)
+    held = _saturated(window.held_positions.flat[places.clip(0)]) if shape[0] else places
+    is_gone, is_seen = held == ROLLED_BACK, held >= 0
+    if position is not None:
+        is_gone = (is_gone | (held > position)) & (rows <= position)
+        is_seen &= (held <= position) & (position - held < size)
+    return np.select([places < 0, is_gone, is_seen], [places, MISSING, places], NONE)
 
 
 def _tiles(selection: Selection, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rows [tiles, TILE_ROWS, D] as a gather gives them, and which are valid."""
-    places = np.pad(places, (0, -len(places) % TILE_ROWS), constant_values=-1)
+    """Rows [tiles, TILE_ROWS, D] as a gather gives them, and which count. Missing ones are NaN."""
+    places = np.pad(places, (0, -len(places) % TILE_ROWS), constant_values=NONE)
     places = places.reshape(-1, TILE_ROWS)
-    return read_rows(*selection[:3], places, places >= 0).astype(F32), places >= 0
+    rows = read_rows(*selection[:3], places, places >= 0).astype(F32)
+    rows[places == MISSING, : selection.codes.shape[-1]] = np.nan
+    return rows, places != NONE
 
 
 def _slices(x: np.ndarray, code_dims: int) -> Iterator[np.ndarray]:

@@ -5,7 +5,7 @@ import numpy as np
 from ..floats import U8
 from ..slabs import in_slabs
 from .formats import default_min_scale, encode
-from .places import MAX_POSITIONS, find
+from .places import ROLLED_BACK, of_tokens
 
 
 def append_window(
@@ -19,13 +19,25 @@ def append_window(
     *,
     min_scale: float | None = None,
 ) -> None:
-    places = find(codes.shape, slots[..., None], positions % codes.shape[1])
-    tokens = _winners(places, positions)
-    tokens = tokens[positions.flat[tokens] >= held_positions.flat[places.flat[tokens]]]
-    held_positions.flat[places.flat[tokens]] = positions.flat[tokens]
+    places = of_tokens(codes.shape, slots[..., None], positions, 0)
+    tokens, is_kept = _winners(places, positions), places >= 0
     if min_scale is None:
         min_scale = default_min_scale(scales.dtype == U8, is_window=True)
     _write(codes, rope, scales, rows, places, tokens, min_scale)
+    _truncate(held_positions, places[is_kept] // codes.shape[1], positions[is_kept])
+    held_positions.flat[places.flat[tokens]] = positions.flat[tokens]
+
+
+def _truncate(held: np.ndarray, slots: np.ndarray, positions: np.ndarray) -> None:
+    """Empties each slot from its first new position, or whole if that does not continue it."""
+    order, entries = np.argsort(positions), held.shape[1]
+    slots, leaders = np.unique(slots[order], return_index=True)
+    firsts, rings = positions[order[leaders]], held[slots]
+    continues = (firsts > 0) & (held[slots, (firsts - 1) % entries] == firsts - 1)
+    emptied = np.where(rings >= entries, ROLLED_BACK, -1)
+    held[slots] = np.where(
+        continues[:, None], np.where(rings < firsts[:, None], rings, emptied), -1
+    )
 
 
 def write_entries(
@@ -42,7 +54,7 @@ def write_entries(
 ) -> None:
     if mask is not None:
         positions = np.where(mask, positions, -1)
-    places = find(codes.shape, block_table, positions // ratio)
+    places = of_tokens(codes.shape, block_table, positions, ratio)
     if min_scale is None:
         min_scale = default_min_scale(scales.dtype == U8, is_window=False)
     _write(codes, rope, scales, rows, places, _winners(places, positions), min_scale)
@@ -50,7 +62,7 @@ def write_entries(
 
 def _winners(places: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """For each place, the last of its tokens of the highest position, as flat indices."""
-    tokens = np.flatnonzero((places >= 0) & (positions >= 0) & (positions < MAX_POSITIONS))
+    tokens = np.flatnonzero(places >= 0)
     best_first = tokens[np.argsort(positions.flat[tokens], kind="stable")][::-1]
     return best_first[np.unique(places.flat[best_first], return_index=True)[1]]
 

@@ -19,17 +19,28 @@ struct Selection {
 struct Clues {
   u32 row;
   Pending index, detail;
-  int column = -1, entry = 0;
+  int column = Place::NONE, entry = 0;
 };
 
-// A selection as one query sees it. The types are those of its arrays: int, i64 or Absent.
-template <u32 ENTRIES, class Block, class Index, class Count, class BlockLen, class Slot, class Held, class Position>
+// A selection as one query sees it. A block has ENTRIES rows, and a window's query sees the latest WINDOW positions.
+// The types are those of its arrays: int, i64 or Absent.
+template <u32 ENTRIES, u32 WINDOW, class Block, class Index, class Count, class BlockLen, class Slot, class Held,
+          class Position>
 class Finder {
   const Selection& from;
   const Block* const table;
   const Index* const indices;
-  u32 limit, slot;  // indices from the limit on are not valid
-  int position;
+  u32 limit;  // indices from here on are masked, as negative ones are
+  int slot, position;
+
+  DEVICE int columns() const { return is_given<Block> ? from.table.columns : from.pool.blocks; }
+
+  // A window's row r is its position that equals r modulo WINDOW, so a ring's spare rows change no result.
+  DEVICE u32 index_of(const Clues& clues) const {
+    if constexpr (is_given<Index>) return clues.index.value<Index>();
+    else if constexpr (WINDOW == ENTRIES) return clues.row;
+    else return position < 0 ? ~0u : position - (position + WINDOW - clues.row) % WINDOW;
+  }
 
  public:
   DEVICE Finder(const Selection& from, u32 query)
@@ -37,14 +48,16 @@ class Finder {
 
   // After the wait for earlier kernels.
   DEVICE void read_bounds(u32 query) {
-    const int columns = is_given<Block> ? from.table.columns : from.pool.blocks;
-    const int used = min(max(value_for<BlockLen>(from.block_lens, query, columns), 0), columns) * ENTRIES;
-    limit = min(max(value_for<Count>(from.counts, query, used), 0), used);
+    limit = 1u << 31;
+    // One column past the table is enough to find that a row is missing.
+    if (is_given<BlockLen>)
+      limit = min(max(value_for<BlockLen>(from.block_lens, query, 0), 0), columns() + 1) * ENTRIES;
+    if (is_given<Count>) limit = min(limit, u32(max(value_for<Count>(from.counts, query, 0), 0)));
     slot = value_for<Slot>(from.slots, query, 0);
     position = value_for<Position>(from.positions, query, 0);
   }
 
-  DEVICE u32 rows() const { return is_given<Index> || is_given<Slot> ? from.rows : limit; }
+  DEVICE u32 rows() const { return is_given<BlockLen> ? limit : from.rows; }
 
   DEVICE void ask_for_index(Clues& clues) const {
     if constexpr (is_given<Index>)
@@ -52,20 +65,28 @@ class Finder {
   }
 
   DEVICE void ask_for_detail(Clues& clues) const {
-    const u32 index = is_given<Index> ? clues.index.value<Index>() : slot * ENTRIES + clues.row;
-    const bool exists = clues.row < from.rows && slot < from.pool.blocks && index < limit;
-    clues.column = exists ? int(index / ENTRIES) : -1, clues.entry = index % ENTRIES;
-    if constexpr (is_given<Block>)
-      if (exists) clues.detail.ask(table + clues.column);
+    const u32 index = index_of(clues);
+    const int column = is_given<Slot> ? slot : index / ENTRIES;
+    const bool is_wanted = clues.row < rows() && index < limit && column >= 0;
+    clues.column = !is_wanted ? Place::NONE : column < columns() ? column : Place::MISSING;
+    clues.entry = index % ENTRIES;
+    if (clues.column < 0) return;
+    if constexpr (is_given<Block>) clues.detail.ask(table + column);
     if constexpr (is_given<Held>)
-      if (exists) clues.detail.ask(static_cast<const Held*>(from.held.items) + index);
+      clues.detail.ask(static_cast<const Held*>(from.held.items) + (column * ENTRIES + clues.entry));
   }
 
   DEVICE Place place(const Clues& clues) const {
-    const int held = clues.detail.value<Held>(), block = is_given<Block> ? clues.detail.value<Block>() : clues.column;
-    const bool is_recent = !is_given<Position> || held <= position && position - held < ENTRIES;
-    const bool is_seen = !is_given<Held> || held >= 0 && is_recent;
-    return from.pool.place(clues.column >= 0 && is_seen ? block : -1, clues.entry);
+    if (clues.column < 0) return {clues.column};
+    if constexpr (is_given<Block>) return from.pool.place(clues.detail.value<Block>(), clues.entry);
+    if constexpr (is_given<Held>) {
+      const int held = clues.detail.value<Held>();
+      const bool is_later = is_given<Position> && held > position;
+      const bool is_due = !is_given<Position> || int(clues.row) <= position;
+      if (is_later || held == ROLLED_BACK) return {is_due ? Place::MISSING : Place::NONE};
+      if (held < 0 || is_given<Position> && position - held >= WINDOW) return {};
+    }
+    return {clues.column, clues.entry};
   }
 };
 

@@ -57,6 +57,10 @@ DEVICE void copy_scales(u32& destination, const Scales& scales, int word) {
   }
 }
 
+// Never written. A missing row is read with these scales, which makes NaN of its query's result.
+__device__ u32 nan_scales[4] = {~0u, ~0u, ~0u, ~0u};
+static_assert(Stored::SCALE_WORDS <= 4, "a row has more scales");
+
 // WARPS warps share a tile by whole rows. LANES neighbouring lanes look after a row, and find it for as many tiles.
 template <int WARPS> class Fetcher {
   static constexpr int ROWS = ceil_div(TILE_ROWS, WARPS), LANES = WARP / ROWS;
@@ -74,7 +78,8 @@ template <int WARPS> class Fetcher {
   DEVICE void fetch(Stored& stored, const Job& job, u32 tile) const {
     const int finder = own * LANES + tile % LANES, number = first_row + own;
     const Place place = {__shfl_sync(ALL_LANES, found.block, finder), __shfl_sync(ALL_LANES, found.entry, finder)};
-    const Row row = job.selection(tile).pool.row_or_zeros(place);
+    Row row = job.selection(tile).pool.row_or_zeros(place);
+    if (place.is_missing()) row.scales.start = reinterpret_cast<u8*>(nan_scales);
     Span<CodePiece, CODE_DIMS> codes[ROWS];
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) codes[i] = in_lane(row.codes, i * LANES);
@@ -91,7 +96,7 @@ template <int WARPS> class Fetcher {
     for_share<Stored::SCALE_WORDS, LANES>(part, [&](int word) {
       copy_scales(stored.scales[number][word], row.scales, word);
     });
-    if (part == 0) stored.is_valid[number] = place.exists();
+    if (part == 0) stored.is_valid[number] = place.block != Place::NONE;
   }
 
  private:

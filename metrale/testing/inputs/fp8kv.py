@@ -1,5 +1,7 @@
 """Calls of `metrale.fp8kv`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,13 @@ from .draw import Call, Draw, Shape
 Pool = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 _MOST_VALUES = 1 << 19
+
+
+def padded_indices(draw: Draw, shape: Shape, count: int) -> np.ndarray:
+    """Whose strays are all negative, since one past the end would be refused."""
+    found = draw.indices(shape, count)
+    found[found >= count] = -1
+    return found
 
 
 def _format(draw: Draw) -> dict[str, Any]:
@@ -54,30 +63,40 @@ def _counts(draw: Draw, name: str, shape: Shape, most: int) -> np.ndarray | None
     return draw.indices(shape, most + 1) if draw.option(name, False, True) else None
 
 
+def _writing(draw: Draw) -> tuple[dict[str, Any], Callable[[Shape, int], np.ndarray]]:
+    """A writer's options, and a source of the indices that they allow."""
+    has_flag = draw.option("overflow", False, True)
+    options = {
+        "min_scale": draw.option("min_scale", None, 1e-4),
+        "overflow": np.zeros((), bool) if has_flag else None,
+    }
+    return options, draw.indices if has_flag else partial(padded_indices, draw)
+
+
 def append_window(draw: Draw) -> Call:
     pool = _any_bytes(draw)
     (blocks, entries), rows = pool[0].shape[:2], _rows(draw, pool)
-    slots = draw.indices(rows.shape[: draw.option("slot_axes", 1, 2)], blocks)
-    arguments = *pool, _held(draw, pool).clip(-1), rows, slots
-    positions = draw.indices(rows.shape[:-1], 3 * entries)
-    options = {"min_scale": draw.option("min_scale", None, 1e-4)}
-    return Call(fp8kv.append_window, (*arguments, positions), options, None, written=4)
+    options, indices = _writing(draw)
+    slots = indices(rows.shape[: draw.option("slot_axes", 1, 2)], blocks)
+    # Each ring holds its latest positions, which the new ones may continue, repeat or leave behind.
+    lasts = draw.indices((blocks, 1), 2 * entries, may_stray=False)
+    held = (lasts - (lasts - np.arange(entries, dtype=lasts.dtype)) % entries).clip(-1)
+    positions = indices(rows.shape[:-1], 2 * entries)
+    positions[(positions >= 0) & (positions < entries)] += draw.one_of(0, entries)
+    return Call(
+        fp8kv.append_window, (*pool, held, rows, slots, positions), options, None, written=4
+    )
 
 
 def write_entries(draw: Draw) -> Call:
     pool = _any_bytes(draw)
     (blocks, entries), rows = pool[0].shape[:2], _rows(draw, pool)
     columns, ratio = draw.size("columns", 5), draw.option("ratio", None, 4, 128)
-    table = draw.indices((*rows.shape[: draw.option("table_axes", 1, 0, 2)], columns), blocks)
-    has_flag, has_mask = draw.option("overflow", False, True), draw.option("mask", False, True)
-    room = columns * entries * (ratio or 1)
-    positions = draw.indices(rows.shape[:-1], room, may_stray=has_flag)
-    options = {
-        "ratio": ratio,
-        "mask": draw.random.random_sample(positions.shape) < 0.8 if has_mask else None,
-        "min_scale": draw.option("min_scale", None, 1e-4),
-        "overflow": np.zeros((), bool) if has_flag else None,
-    }
+    options, indices = _writing(draw)
+    table = indices((*rows.shape[: draw.option("table_axes", 1, 0, 2)], columns), blocks)
+    positions = indices(rows.shape[:-1], columns * entries * (ratio or 1))
+    mask = draw.random.random_sample(positions.shape) < 0.8
+    options |= {"ratio": ratio, "mask": mask if draw.option("mask", False, True) else None}
     return Call(fp8kv.write_entries, (*pool, rows, table, positions), options, None, written=3)
 
 
@@ -98,7 +117,7 @@ def gather_all(draw: Draw) -> Call:
     columns = draw.size("columns", 1200 // entries, may_be_empty=True)
     requests = _requests(draw, columns * entries)
     table, lens = draw.indices((*requests, columns), blocks), draw.indices(requests, columns + 1)
-    options = {"entry_counts": _counts(draw, "entry_counts", requests, columns * entries)}
+    options = {"entry_counts": draw.indices(requests, columns * entries + 1)}
     return Call(fp8kv.gather_all, (*pool, table, lens), options, "all")
 
 
@@ -106,7 +125,7 @@ def _table(draw: Draw, pool: Pool, requests: Shape) -> tuple[np.ndarray | None, 
     """A table or none, and the entries that it reaches."""
     (blocks, entries), columns = pool[0].shape[:2], draw.size("columns", 12)
     if draw.option("block_table", True, True, False):
-        return draw.indices((*requests, columns), blocks), columns * entries
+        return padded_indices(draw, (*requests, columns), blocks), columns * entries
     return None, blocks * entries
 
 
@@ -119,24 +138,37 @@ def gather_top_k(draw: Draw) -> Call:
     return Call(fp8kv.gather_top_k, (*pool, table, indices), options, "all")
 
 
+def _window(draw: Draw, queries: Shape, row_format: dict[str, Any]) -> fp8kv.Window:
+    """Two rings with holes, whose spare rows let a query lie that far behind the last position."""
+    size, spare = draw.pick("window", 40, 128), draw.option("spare_rows", 0, 7)
+    ring, entries = _filled(draw, 2, size + spare, row_format), size + spare
+    last = draw.size("last_position", 3 * entries)
+    held = last - (last - np.arange(entries)) % entries
+    held = np.where(draw.random.random_sample((2, entries)) < 0.8, held.clip(-1), -1)
+    ring[1][held < 0] = np.nan  # what an unused row holds must not matter
+    slots = padded_indices(draw, queries, 2)
+    if not draw.option("window_positions", False, True) and not spare:
+        return fp8kv.Window(*ring, held.astype(slots.dtype), slots)
+    positions = last - spare + draw.indices(queries, spare + 9, may_stray=False)
+    return fp8kv.Window(*ring, held.astype(slots.dtype), slots, positions, size)
+
+
 def attend(draw: Draw) -> Call:
     row_format, heads = _format(draw), draw.size("heads", 70)
     queries = (draw.size("queries", min(4, 64 // heads), may_be_empty=True),)
     kinds = draw.pick("selections", "window", "top_k", "all", "window top_k", "window all")
     top_k, has_counts = draw.size("top_k", 200), draw.option("entry_counts", False, True)
-    window = _filled(draw, 2, draw.pick("window", 40, 128), row_format)
     pool = _filled(draw, draw.size("blocks", 9), 16, row_format)
     table, reach = _table(draw, pool, queries)
-    counts = draw.indices(queries, reach + 1) if has_counts else None
-    held, slots = _held(draw, window).clip(-1), draw.indices(queries, 2)
-    window[1][held < 0] = np.nan  # what an unused row holds must not matter
-    positions = _counts(draw, "window_positions", queries, 2 * held.shape[1])
+    indices, counts = (
+        padded_indices(draw, (*queries, top_k), reach),
+        draw.indices(queries, reach + 1),
+    )
+    all_blocks = padded_indices(draw, (*queries, 12), len(pool[0]))
     selections = {
-        "window": fp8kv.Window(*window, held, slots, positions),
-        "top_k": fp8kv.TopK(*pool, table, draw.indices((*queries, top_k), reach), counts),
-        "all": fp8kv.All(
-            *pool, draw.indices((*queries, 12), len(pool[0])), draw.indices(queries, 13), counts
-        ),
+        "window": _window(draw, queries, row_format),
+        "top_k": fp8kv.TopK(*pool, table, indices, counts if has_counts else None),
+        "all": fp8kv.All(*pool, all_blocks, padded_indices(draw, queries, 13), counts),
     }
     q = draw.floats((*queries, heads, row_format["head_dim"]), draw.option("dtype", BF16, F32))
     angles = draw.gaussian((2, 9, row_format["rope_dim"] // 2))
