@@ -71,9 +71,16 @@ def real(name: str, value: Any) -> float:
         value = value.item()
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; it must be a number")
-    if not abs(float(value)) <= float(np.finfo(F32).max):
-        raise ValueError(f"{name} is {value}; it must be finite")
-    return float(value)
+    if not abs(found := _as_float(value)) <= float(np.finfo(F32).max):
+        raise ValueError(f"{name} is {found}; it must be finite as a float32")
+    return found
+
+
+def _as_float(value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:  # an integer of hundreds of digits
+        return np.inf if value > 0 else -np.inf
 
 
 def positive(name: str, value: Any) -> float:
@@ -134,7 +141,7 @@ def checked(
 def float32s(name: str, value: object, device: Device) -> Array:
     """Numbers as float32: on the host if given there as one number, otherwise on `device`."""
     if isinstance(value, _NUMBERS) and not isinstance(value, bool | str):
-        value = np.asarray(float(value))
+        value = np.asarray(_as_float(value))
     found = array(name, value, _NUMBER_TYPES)
     if device_of(found) is None and found.size == 1:
         with np.errstate(over="ignore"):
@@ -226,9 +233,18 @@ def clear(value: Array) -> None:
 
 
 def copied(value: Array) -> Array:
-    copy = runtime.empty(value.shape, value.dtype, value.data.device_id)
+    copy = empty(value.shape, value.dtype, device_of(value))
     copy_into(copy, value)
     return copy
+
+
+def read_only(value: Array) -> Array:
+    """A view that refuses writes. CuPy has no such views, so a GPU array is returned as it is."""
+    if device_of(value) is not None:
+        return value
+    view = value.view()
+    view.flags.writeable = False
+    return view
 
 
 def checked_out(

@@ -10,6 +10,8 @@ from .seeds import splitmix64
 from .slabs import in_slabs
 
 NORM_PIECE = 8
+NO_TOKEN = -1
+"""What `sample` gives for a row that has no logit above minus infinity."""
 
 
 def norm_warps(width: int) -> int:
@@ -104,6 +106,7 @@ def embed(ids: np.ndarray, table: np.ndarray, *, factor: float = 1.0) -> np.ndar
     def of(some: np.ndarray) -> np.ndarray:
         rows = np.zeros((*some.shape, table.shape[1]), F32)
         is_known = (some >= 0) & (some < len(table))
+        rows[some >= len(table)] = np.nan
         rows[is_known] = table[some[is_known]].astype(F32) * np.float32(factor)
         return round_to(rows, table.dtype)
 
@@ -134,8 +137,9 @@ def sample(
     ids = np.empty(logits.shape[:-1], np.int32)
     for number, row in enumerate(np.ndindex(ids.shape)):
         values = logits[row].astype(F32)
-        ids[row] = best = np.argmax(values == np.fmax.reduce(values))
-        if not factor or not np.isfinite(values[best]):
+        top = np.fmax.reduce(values)
+        ids[row] = best = np.argmax(values == top) if top > -np.inf else NO_TOKEN
+        if not factor or not np.isfinite(top):
             continue
         weights = np.nan_to_num(exp2_of_negative((values - values[best]) * factor) * 2.0**40)
         weights, order = weights.astype(np.int64), np.argsort(-values)

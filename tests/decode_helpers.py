@@ -78,8 +78,15 @@ def stages_case(dtype, device):
     results = [decode.rms_norm(given(0, 3, n), given(1, n)) for n in (1, 77, 576, 9000)]
     results += [decode.gate(given(2, 3, 600), run=run) for run in (None, 3)]
     results += [decode.add(given(3, 2, 300), given(4, 2, 300), factor=0.3)]
-    results += [decode.embed(on(device, np.array([4, -1, 0, 1 << 40])), given(5, 5, 300), factor=3)]
+    results += [
+        decode.embed(on(device, np.array([4, -1, 0, -1 << 40])), given(5, 5, 300), factor=3)
+    ]
     results += decode.split_heads(given(6, 2, 3, 5 * 71), 3, 1, k_norm=given(7, 71))
+    return [host(each) for each in results] + sampling_case(dtype, device)
+
+
+def sampling_case(dtype, device):
+    results = []
     for size in (1, 7, 5003, 40000):
         logits = on(device, gaussian(size, 12, size, dtype=dtype, sigma=3))
         results += [
@@ -91,6 +98,7 @@ def stages_case(dtype, device):
 
 DIGEST_CASES = {
     **{f"decode/stages/{dtype}": partial(stages_case, dtype) for dtype in (BF16, F16)},
+    "decode/sample/float32": partial(sampling_case, F32),
     "decode/fused rope": fused_rope_case,
     "decode/layer/one": partial(layer_case, H100, 1, 70, 352, 4, True, BF16),
     "decode/layer/sixteen": partial(layer_case, H100, 16, 2, 4112, 16, True, F16),
@@ -101,7 +109,7 @@ DIGEST_CASES = {
 
 def variants(gpu):
     yield kernels.variant("values", BF16, gpu, PIECE=8)
-    yield kernels.variant("sample", F16, gpu)
+    yield from (kernels.variant("sample", dtype, gpu) for dtype in (F16, F32))
     yield kernels.heads_variant(71, BF16, gpu, None, False)
     plain = turboquant.Cache(1, 1, 64, 8, bits=16)._layout
     yield kernels.heads_variant(64, F16, gpu, Site(plain, F16, 0, gpu), True)

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from turboquant_helpers import float64_attention, stored
 
-from metrale import decode, gemm, nvfp4, turboquant
+from metrale import decode, gemm, nvfp4, reference, turboquant
 from metrale.reference.floats import BF16, F16, F32
 
 ROUNDING = 2.0**-8
@@ -125,11 +125,39 @@ def test_head_major_weights_with_nan_in_their_padding():
         ({}, [0, 1, 0, 0, 0, 0, 0]),
     ],
 )
-def test_samples_follow_the_distribution(device, options, expected):
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_samples_follow_the_distribution(device, options, expected, dtype):
     logits = np.array([0, 3, -np.inf, 2, 1, np.nan, 0]) * np.log(2)
-    ids = host(decode.sample(on(device, np.tile(logits, (1000, 1)).astype(F16)), **options))
+    ids = host(decode.sample(on(device, np.tile(logits, (1000, 1)).astype(dtype)), **options))
     shares, expected = np.bincount(ids, minlength=7) / 1000, np.divide(expected, sum(expected))
     assert (np.abs(shares - expected) <= 4 * np.sqrt(expected * (1 - expected) / 1000)).all()
+
+
+def test_float32_logits_keep_their_last_bits(device):
+    logits = np.full((200, 3000), 9, F32) + np.arange(3000, dtype=F32) * 2.0**-20
+    assert set(host(decode.sample(on(device, logits)))) == {2999}
+    assert set(host(decode.sample(on(device, logits), temperature=1, top_k=2))) == {2998, 2999}
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_row_with_nothing_to_choose_gives_no_token(device, dtype, temperature):
+    nan, inf = np.nan, np.inf
+    logits = np.array([[nan] * 3, [-inf] * 3, [nan, -inf, nan], [nan, -inf, -9], [0, inf, inf]])
+    ids = decode.sample(on(device, logits.astype(dtype)), temperature=temperature)
+    assert host(ids).tolist() == [-1, -1, -1, 2, 1]
+
+
+def test_an_id_past_the_table_is_never_zeros(device):
+    table, ids = gaussian(0, 5, 8), np.array([4, -1, 5, 1 << 40])
+    expected = reference.decode.embed(ids, table)
+    assert_same_bytes(expected[:2], np.stack([table[4], np.zeros(8, BF16)]))
+    assert np.isnan(expected[2:]).all()
+    if device == "cpu":
+        with pytest.raises(ValueError, match="ids has 5, but the table has 5 rows"):
+            decode.embed(ids[:3], table)
+    else:
+        assert_same_bytes(decode.embed(on(device, ids), on(device, table)), expected)
 
 
 def test_the_seed_and_the_position_change_the_draw(device):
@@ -239,7 +267,7 @@ def test_replayed_steps_stop_at_the_capacity(cp, batch, has_extras, requests):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
 @given(
     size=st.sampled_from([2, 9, 257, 8200, 50257]),
     spread=st.sampled_from([0, 1e-4, 3, 300]),

@@ -292,9 +292,21 @@ def test_bad_calls(change, message):
 @pytest.mark.parametrize(
     "offsets", [[0, 2, 1, 3], [-1, 0, 0, 3], [0, 0, 0, 4], [0, 2**63 - 1, -2, 3]]
 )
-def test_bad_offsets(offsets):
-    with pytest.raises(ValueError, match="offsets must not decrease"):
-        moe.grouped_down(gaussian(0, 3, 16), layer(3, 32, 16), np.int64(offsets))
+def test_bad_offsets_are_refused_or_give_nan(device, offsets):
+    experts, offsets = layer(3, 32, 16, gated=True).to(device), on(device, np.int64(offsets))
+    if device == "cpu":
+        with pytest.raises(ValueError, match="offsets must not decrease"):
+            moe.grouped_down(gaussian(0, 3, 16), experts, offsets)
+        return
+    down = moe.grouped_down(on(device, gaussian(0, 3, 16)), experts, offsets)
+    for y in down, *moe.grouped_up(on(device, gaussian(0, 3, 32)), experts, offsets):
+        assert np.isnan(host(y)).all()
+
+
+def test_experts_with_a_gate_are_swiglu_by_default():
+    up, down, gate = ([gaussian(seed, 16, 16)] for seed in range(3))
+    assert moe.Experts(up, down, gate).activation == "silu"
+    assert moe.Experts(up, down).activation == "relu2"
 
 
 @pytest.mark.gpu

@@ -189,3 +189,27 @@ def test_kernel_equals_twin(recipe, dtype, seed, shape, lowest, spread, amax):
 def test_a_bad_amax_on_the_device_gives_nan(cp, bad):
     w = nvfp4.quantize(on("cuda", gaussian(0, 2, 32)), amax=cp.asarray(bad, F32))
     assert np.isnan(w.dequantize().get()).all()
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "amax"),
+    [
+        (F16, F16, 60000),
+        (F16, F16, 65504),
+        (F32, F16, 65504),
+        (BF16, BF16, 255 * 2.0**120),
+        (F32, F32, float(np.finfo(F32).max)),
+    ],
+)
+def test_values_at_the_end_of_a_type_decode_into_it(device, source, target, amax):
+    x = np.random.default_rng(0).uniform(-1, 1, (512, 64))
+    x[:, ::16] = 1
+    x = (x * amax).astype(source)
+    w = nvfp4.quantize(on(device, x))
+    assert relative_error(w.dequantize(dtype=target), x) < 0.1
+    assert_same_bytes(w, nvfp4.quantize(x))
+
+
+def test_a_number_too_large_for_any_float_is_refused():
+    with pytest.raises(ValueError, match="amax is inf"):
+        nvfp4.quantize(gaussian(0, 1, 16), amax=10**400)

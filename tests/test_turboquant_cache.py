@@ -286,3 +286,10 @@ def test_saving_keeps_a_file_s_mode_and_replaces_only_files(tmp_path):
     assert path.stat().st_mode & 0o777 == 0o640
     with pytest.raises(OSError, match="not a regular file"):
         cache.save(tmp_path)
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    turboquant.Cache(1, 1, 32, 7).save("~/kv")
+    assert (tmp_path / "kv").is_file()
+    assert turboquant.Cache.load("~/kv").capacity == 7

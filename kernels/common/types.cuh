@@ -15,10 +15,14 @@ struct F16 { u16 bits; };
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
+template <bool FIRST, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Conditional = typename Choice<FIRST, A, B>::Type;
+
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 constexpr u32 INFINITY_BITS = 0x7F800000;
-constexpr float LARGEST_F16 = 65504.f;
+constexpr float LARGEST_F16 = 65504.f, LARGEST_BF16 = 0x1.FEp127f;
 
 template <class Int> __host__ DEVICE constexpr Int ceil_div(Int a, int b) { return (a + b - 1) / b; }
 

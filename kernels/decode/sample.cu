@@ -1,9 +1,9 @@
-// Chooses a token from each row of 16-bit logits, with a block for each row.
+// Chooses a token from each row of logits, with a block for each row. A row with no logit above -inf gives -1.
 //
 // A token's weight is an integer, so no sum depends on its order. Top-k and top-p raise the lowest rank that is kept.
 #include "common/exponential.cuh"
 #include "common/pipeline.cuh"
-#include "decode/ranks.cuh"
+#include "decode/select.cuh"
 
 struct Options {
   float factor;  // from a logit to a score in units of log 2; zero to take the best
@@ -58,17 +58,17 @@ template <class Weight> DEVICE u32 draw(const Row& row, u64 random, u32 lowest, 
 
 DEVICE int choose(const Row& row, const Options& options) {
   const u32 best = first_best(row);
-  if (options.factor == 0.f) return best;
-  const float top = to_float(row.logits[best]);
-  if (top - top != 0.f) return best;
+  const float top = to_float(row.logits[best]), infinity = __uint_as_float(INFINITY_BITS);
+  if (!(top > -infinity)) return -1;
+  if (options.factor == 0.f || top == infinity) return best;
 
   auto weight = [&](u32 rank) { return u64(exp2_of_negative((logit_of(rank) - top) * options.factor) * 0x1p40f); };
-  Histogram histogram(row, row.rank(best));
+  Selector selector(row, row.rank(best));
   u32 lowest = 1;
-  if (options.top_k) lowest = histogram.reach(options.top_k, lowest, [](u32) { return 1ull; }).rank;
+  if (options.top_k) lowest = selector.reach(options.top_k, lowest, [](u32) { return 1ull; }).rank;
   if (options.top_p) {
-    const u64 whole = histogram.reach(~0ull, lowest, weight).total;
-    lowest = histogram.reach(__umul64hi(whole, options.top_p) + 1, lowest, weight).rank;
+    const u64 whole = selector.reach(~0ull, lowest, weight).total;
+    lowest = selector.reach(__umul64hi(whole, options.top_p) + 1, lowest, weight).rank;
   }
   const u32 position = options.positions ? options.positions[i64(blockIdx.x) * options.position_stride] : 0;
   return draw(row, mixed(mixed(options.seed) + (u64(blockIdx.x) << 32 | position)), lowest, weight);

@@ -36,8 +36,9 @@ extern "C" __global__ void gate(Piece* y, u32 pieces, const Piece* x, u32 run) {
 extern "C" __global__ void
     embed(Piece* y, u32 pieces, const Piece* table, const int* ids, u32 columns, u32 vocabulary, float factor) {
   fill(y, pieces, [&](u32 index) {
-    const u32 id = ids[index / columns];
-    if (id >= vocabulary) return Piece{};
+    const int id = ids[index / columns];
+    if (id < 0) return Piece{};  // padding
+    if (id >= vocabulary) return piece_of([](int) { return ELEMENT{0x7FFF}; });  // NaN
     const Piece values = table[i64(id) * columns + index % columns];
     return piece_of([&](int i) { return round_to<ELEMENT>(to_float(values.at[i]) * factor); });
   });

@@ -112,12 +112,20 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   }
 }
 
-// One block lists the groups. Offsets outside [0, rows] are moved to the nearer end.
-extern "C" __global__ void make_groups(const Indices offsets, const GroupList list, int experts, int rows) {
-  const auto offset = [&](int expert) { return int(min(max(offsets[min(expert, experts)], 0ll), i64(rows))); };
+// One block lists the groups. If the offsets decrease or leave [0, rows], it lists none and fills the results,
+// which have `quads` quads each, with NaN.
+extern "C" __global__ void make_groups(const Indices offsets, const GroupList list, int experts, int rows,
+                                       uint2* gates, uint2* ups, i64 quads) {
+  const auto offset = [&](int expert) { return offsets[min(expert, experts)]; };
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  list.fill(experts, [&](int expert) { return int2{offset(expert), max(offset(expert + 1) - offset(expert), 0)}; });
+  bool is_bad = offset(0) < 0 || offset(experts) > rows;
+  for (int expert = threadIdx.x; expert < experts; expert += blockDim.x) is_bad |= offset(expert + 1) < offset(expert);
+  is_bad = __syncthreads_or(is_bad);
+  list.fill(is_bad ? 0 : experts, [&](int expert) {
+    return int2{int(offset(expert)), int(offset(expert + 1) - offset(expert))};
+  });
+  for (i64 quad = threadIdx.x; is_bad && quad < quads; quad += blockDim.x) gates[quad] = ups[quad] = {~0u, ~0u};
 }
 
 // y[token] = the sum over its slots of weight * result, in order. A thread takes one quad of one token.

@@ -111,14 +111,22 @@ template <class Source> struct Search : Defaults {
   DEVICE static u32 quantize(Values& values, float largest, float global) {
 #pragma unroll
     for (float& value : values) value /= global;
+    // The best scale may round the largest value up, but not out of a 16-bit type that held it.
+    const float ceiling = largest <= LARGEST_F16 ? LARGEST_F16 : LARGEST_BF16;
     largest /= global;
+    const auto error_with = [&](u32 byte) {
+      const float scale = decode_e4m3(byte);
+      const bool overflows = nearest_e2m1(largest * (1.f / scale)) * (scale * global) > ceiling;
+      const float error = squared_error(values, scale);
+      return overflows ? __uint_as_float(INFINITY_BITS) : error;
+    };
     const int usual = encode_e4m3(largest / 6.f);
     u32 best = max(encode_e4m3(largest / 4.f), 1u);
-    float least = squared_error(values, decode_e4m3(best));
+    float least = error_with(best);
 #pragma unroll 1
     for (int offset = -2; offset <= 6; offset++) {
       const u32 scale = min(max(usual + offset, 1), int(E4M3_LARGEST));
-      const float error = squared_error(values, decode_e4m3(scale));
+      const float error = error_with(scale);
       if (error < least) least = error, best = scale;
     }
     multiply(values, 1.f / decode_e4m3(best));

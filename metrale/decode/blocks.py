@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -195,11 +195,20 @@ def attention(
                 f"but the cache has room for {cache.capacity}"
             )
 
-    width = block.heads * block.head_dim
     checks.require_few(f"{name}: q, k and v", x.size // block.hidden * len(block._first.weight))
-    gains = block._vectors["q_norm"], block._vectors["k_norm"]
+    rows = x if x.ndim == 3 else x[:, None]
+    with cache._undone_on_error(rows.shape[1]):
+        heads = _attended(name, rows, block, cache, rope)
+        inner = heads.reshape(*x.shape[:-1], block.heads * block.head_dim)
+        return block._finished(inner, residual, out)
+
+
+def _attended(
+    name: str, rows: Array, block: Attention, cache: turboquant.Cache, rope: Any
+) -> Array:
+    """The block up to its output projection, for rows [batch, tokens, hidden]."""
+    gains, chunk = (block._vectors["q_norm"], block._vectors["k_norm"]), None
     split = Heads(block.heads, block.kv_heads, *gains, block.eps, rope, block._is_in_runs)
-    rows, chunk = x if x.ndim == 3 else x[:, None], None
     if not split.can_append(rows, cache):
         qkv = block._first(rows, block._norm)
         q, k, v = split(qkv, None if rope is None else cache.device_lengths)
@@ -208,12 +217,11 @@ def attention(
         lengths = cache._lengths_after(name, 1)
         if block._is_in_runs and fused.abilities(rows, block._first.weight).norms:
             qkv = block._first.appended(rows, block._norm, split.appending_fields(cache))
-            q = qkv[..., :width].reshape(1, 1, block.heads, block.head_dim)
+            q = qkv[..., : block.heads * block.head_dim].reshape(1, 1, block.heads, block.head_dim)
         else:
             q = split.appending(block._first(rows, block._norm), cache)
         cache._note(rows, lengths, rows.dtype)
-    heads = attend_checked(q, cache, chunk, block.scale, upcoming=block._last.upcoming)[0]
-    return block._finished(heads.reshape(*x.shape[:-1], width), residual, out)
+    return attend_checked(q, cache, chunk, block.scale, upcoming=block._last.upcoming)[0]
 
 
 def mlp(x: Array, block: Mlp, *, residual: Array | bool = True, out: Array = None) -> Array:

@@ -9,8 +9,8 @@ MAX_VALUES = 1 << 31
 """In a stage's input or result, which keeps every grid within CUDA's limit."""
 
 
-def rows(name: str, value: object) -> tuple[Array, Device]:
-    found = arrays.array(name, value, HALVES, 1)
+def rows(name: str, value: object, dtypes: tuple[np.dtype, ...] = HALVES) -> tuple[Array, Device]:
+    found = arrays.array(name, value, dtypes, 1)
     require_few(name, found.size)
     return found, arrays.device_of(found)
 

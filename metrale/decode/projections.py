@@ -11,7 +11,7 @@ from ..gemm import fused
 from ..gemm.few_rows import Operands
 from ..gemm.fused import RUN
 from ..gemm.product import Fusion
-from ..nvfp4 import Tensor
+from ..nvfp4.tensor import Tensor, frozen_copy
 from ..reference.floats import F32
 from . import stages
 
@@ -46,7 +46,7 @@ class Projection(NamedTuple):
 
     @classmethod
     def fused(cls, operation: str, parts: Mapping[str, tuple[Matrix, Array]]) -> "Projection":
-        """On the host, the rows of checked matrices, with their biases."""
+        """On the host, a copy of the rows of checked matrices, with their biases."""
         weights: list[Any] = [moved(weight, None) for weight, _ in parts.values()]
         if len({"NVFP4" if isinstance(w, Tensor) else w.dtype for w in weights}) > 1:
             raise TypeError(f"{operation}: {', '.join(parts)} must have the same format")
@@ -56,7 +56,7 @@ class Projection(NamedTuple):
             pairs = zip(weights, biases, strict=True)
             bias = np.concatenate([np.zeros(len(w), F32) if b is None else b for w, b in pairs])
         if len(weights) == 1:
-            return cls(weights[0], bias)
+            return cls(frozen_copy(weights[0]), bias)
         join = nvfp4.concatenate if isinstance(weights[0], Tensor) else np.concatenate
         return cls(join(weights), bias)
 

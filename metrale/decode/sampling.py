@@ -1,7 +1,7 @@
 """Chooses the next token where the logits are."""
 
 from .. import arrays, reference, runtime
-from ..arrays import INT32, Array
+from ..arrays import FLOATS, INT32, Array
 from . import checks, kernels
 
 MAX_VOCABULARY = 1 << 22
@@ -21,11 +21,13 @@ def sample(
 ) -> Array:
     """int32 ids [...], from logits [..., vocabulary]. A temperature of zero takes the first best.
 
+    A row that has no logit above minus infinity, as when all are NaN, gives -1.
+
     top_k: keep only so many of the best, and their equals. Zero keeps all.
     top_p: then keep only the best that hold more than this share of the probability.
     seed, positions: with a row's number, these decide its draw. positions is [...], on the device.
     """
-    logits, device = checks.rows(f"{_NAME}: logits", logits)
+    logits, device = checks.rows(f"{_NAME}: logits", logits, FLOATS)
     size = arrays.integer(f"{_NAME}: the vocabulary", logits.shape[-1], 1, MAX_VOCABULARY)
     temperature, top_k, top_p, seed = checked_options(_NAME, temperature, top_k, top_p, seed)
     shape = logits.shape[:-1]

@@ -57,7 +57,10 @@ def gate(x: Array, *, run: int | None = None, out: Array = None) -> Array:
 
 
 def embed(ids: Array, table: Array, *, factor: float = 1.0, out: Array = None) -> Array:
-    """table[ids] * factor. An id outside the table gives zeros."""
+    """table[ids] * factor. A negative id is padding, and gives zeros.
+
+    An id past the table is refused on the host, and gives NaN on a GPU.
+    """
     name = "decode.embed"
     table = arrays.array(f"{name}: table", table, HALVES, 2)
     arrays.require_shape(f"{name}: table", table.shape, table.shape[-2:])
@@ -67,6 +70,8 @@ def embed(ids: Array, table: Array, *, factor: float = 1.0, out: Array = None) -
     factor, shape = arrays.real(f"{name}: factor", factor), (*ids.shape, table.shape[1])
     out = arrays.checked_out(f"{name}: out", out, shape, table.dtype, device)
     if device is None:
+        if (last := ids.max(initial=-1)) >= len(table):
+            raise ValueError(f"{name}: ids has {last}, but the table has {len(table)} rows")
         return arrays.deliver(reference.decode.embed(ids, table, factor=factor), out)
     inputs = [arrays.dense(table), arrays.saturated_int32s(ids)]
     piece, vocabulary = _piece(table.shape[1]), min(len(table), (1 << 31) - 1)

@@ -8,7 +8,7 @@ import numpy as np
 from .. import arrays, reference
 from ..arrays import HALVES, Device
 from ..display import Summarized, Summary
-from ..nvfp4.tensor import MAX_EXTENT, Tensor, code_and_scale_bytes, shared_recipe
+from ..nvfp4.tensor import MAX_EXTENT, Tensor, code_and_scale_bytes, frozen_copy, shared_recipe
 from ..reference.floats import BF16
 from ..reference.gemm.plans import STRIP_ROWS
 from ..reference.moe.plans import Sizes
@@ -25,13 +25,13 @@ class Experts(Summarized):
     up, gate: for each expert, [I, H]. With a gate an expert gives activation(gate) * up, and
         without one activation(up).
     down: for each expert, [H, I]. All matrices are NVFP4 tensors, or all are BF16 or FP16 arrays.
-    activation: "relu2" or "silu".
+    activation: "silu" or "relu2". By default "silu" with a gate (SwiGLU), and "relu2" without.
     clamp: the most that the activation's input may be; with a gate, also the size of up.
     first_id: the expert id of the first of these, when they are one shard of a layer.
     layer_size: the number of experts in that layer, from which the plan expects its share of slots.
 
-    On a GPU the matrices are copied into one rearranged stack; `up`, `gate` and `down` are then
-    computed on each use.
+    The matrices are copied: on a GPU into one rearranged stack, from which `up`, `gate` and `down`
+    are computed on each use.
     """
 
     def __init__(
@@ -40,11 +40,13 @@ class Experts(Summarized):
         down: Iterable[Weight],
         gate: Iterable[Weight] | None = None,
         *,
-        activation: str = "relu2",
+        activation: str | None = None,
         clamp: float | None = None,
         first_id: int = 0,
         layer_size: int | None = None,
     ) -> None:
+        if activation is None:
+            activation = "relu2" if gate is None else "silu"
         if activation not in ACTIVATIONS:
             raise ValueError(
                 f"moe.Experts: activation is {activation!r}; it must be in {ACTIVATIONS}"
@@ -56,10 +58,13 @@ class Experts(Summarized):
         _require_alike(ups, downs, gates)
         if layer_size is not None:
             layer_size = arrays.integer("moe.Experts: layer_size", layer_size, len(ups), 1 << 31)
+        if (device := _device_of(ups[0])) is None:
+            ups, downs = (list(map(frozen_copy, side)) for side in (ups, downs))
+            gates = gates and list(map(frozen_copy, gates))
         layer = reference.moe.Experts(ups, downs, gates, activation, clamp, first_id, layer_size)
         if max(layer.sizes.up_strips, layer.sizes.down_strips) * STRIP_ROWS * len(ups) > MAX_EXTENT:
             raise ValueError(f"moe.Experts: a projection has more than {MAX_EXTENT} rows in all")
-        self._place(layer, _device_of(ups[0]))
+        self._place(layer, device)
 
     def _place(self, layer: reference.moe.Experts, device: Device) -> "Experts":
         sizes = self._sizes = layer.sizes

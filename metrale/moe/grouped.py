@@ -142,7 +142,7 @@ class _Call:
             cut = cut_for(self.rows, sizes, site.gpu)
             token_ids = None if self.token_ids is None else arrays.dense(self.token_ids)
             groups = kernels.new_groups(site, self.rows, sizes, cut)
-            kernels.make_groups(site, arrays.dense(self.offsets), self.rows, groups, cut)
+            kernels.make_groups(site, arrays.dense(self.offsets), groups, cut, ys)
             fields = kernels.output(stack, ys[-1].data.ptr, width, scale, gates=ys[0].data.ptr)
             kernels.project(site, cut, "ROUNDED", stack, matrix, Rows(groups, token_ids), fields)
         return [arrays.narrowed(y, self.n) for y in ys]

@@ -25,7 +25,7 @@ _OUTPUT = "PPPPii3if"
 _GROUP_LIST = "P3i4x"
 _PARAMETERS = {
     "sort_slots": f"{_EXPERT_IDS} P P P {_GROUP_LIST}",
-    "make_groups": f"{_INDICES} {_GROUP_LIST} i i",
+    "make_groups": f"{_INDICES} {_GROUP_LIST} i i P P q",
     "weighted_sum": f"P P {_EXPERT_IDS} P P i",
 }
 _WIDTH_STEP = 16
@@ -93,10 +93,11 @@ def sort(
     launch(*ids, *(part.data.ptr for part in result), *_group_list(groups, cut))
 
 
-def make_groups(site: Site, offsets: Array, rows: int, groups: Array, cut: Plan) -> None:
-    experts = len(offsets) - 1
+def make_groups(site: Site, offsets: Array, groups: Array, cut: Plan, ys: list[Array]) -> None:
+    """Bad offsets make NaN of the one or two results `ys`."""
+    experts, results = len(offsets) - 1, (ys[0].data.ptr, ys[-1].data.ptr, ys[0].size // 4)
     launch = _launch("make_groups", site, 1, min(1024, round_up(max(experts, 128), 32)))
-    launch(*indices(offsets), *_group_list(groups, cut), experts, rows)
+    launch(*indices(offsets), *_group_list(groups, cut), experts, len(ys[0]), *results)
 
 
 def weighted_sum(

@@ -212,6 +212,16 @@ def from_parts(
     return tensor
 
 
+def frozen_copy(matrix: Array | Tensor) -> Array | Tensor:
+    """Of a host matrix in either form, for an object that must own its weights."""
+    if not isinstance(matrix, Tensor):
+        return arrays.read_only(arrays.copied(matrix))
+    codes, scales = map(frozen_copy, matrix._parts())
+    copy = from_parts(codes, scales, matrix.global_scale, matrix.divides, matrix._recipe)
+    copy.global_scale.flags.writeable = False
+    return copy
+
+
 def allocate(
     shape: tuple[int, ...], device: int, divides: bool, scale_shape: tuple[int, ...] = ()
 ) -> Tensor:

@@ -1,5 +1,6 @@
 """Attention over a cache."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -63,8 +64,9 @@ def attend(
     scale = checked_scale(_NAME, scale, layout.head_dim)
     result = wanted(_NAME, q.shape, q.dtype, dtype, out, device)
 
-    output, lse = attend_checked(q, cache, chunk, scale, result, return_lse)
-    output = arrays.deliver(output, result.out)
+    with nullcontext() if chunk is None else cache._undone_on_error(tokens):
+        output, lse = attend_checked(q, cache, chunk, scale, result, return_lse)
+        output = arrays.deliver(output, result.out)
     return (output, lse) if return_lse else output
 
 
@@ -86,8 +88,9 @@ def attend_checked(
     run = partial(reference.turboquant.attend, q, scale=scale, dtype=result.dtype, gpu=gpu)
     if chunk is None:
         return run(cache._twin(held))
-    with cache._changing_on_host(chunk, held) as twin:
-        return run(twin, k=chunk.k, v=chunk.v, counts=chunk.counts)
+    results = run(cache._twin(held), k=chunk.k, v=chunk.v, counts=chunk.counts)
+    cache._note(chunk.k, chunk.lengths, held)
+    return results
 
 
 def _on_gpu(
@@ -105,7 +108,6 @@ def _on_gpu(
     if not tokens:
         return result.on_gpu(site.device, has_lse)[:2]
 
-    # All that can fail comes before the append, which cannot be undone.
     group, width = heads // layout.kv_heads, layout.width
     cut = plan(layout, tokens, group, gpu=site.gpu)
     settled, factor = None, factor_of(scale)

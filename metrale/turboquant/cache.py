@@ -120,7 +120,7 @@ class Cache(Summarized):
     @property
     def device_lengths(self) -> Array:
         """The same as an int32 view on the cache's device, which kernels and graphs can read."""
-        return self._storage["requests"][:, LENGTH]
+        return arrays.read_only(self._storage["requests"][:, LENGTH])
 
     @property
     def nbytes(self) -> int:
@@ -139,11 +139,12 @@ class Cache(Summarized):
         """
         chunk = self._checked_chunk("turboquant.Cache.append", k, v, counts)
         dtype = self._dtype_for(chunk.k)
-        if self._device is None:
-            with self._changing_on_host(chunk, dtype) as twin:
-                twin.append(chunk.k, chunk.v, counts=chunk.counts)
-        elif chunk.k.size:
-            self._launch_append(chunk, dtype, turns_ring=True)
+        with self._undone_on_error(chunk.k.shape[1]):
+            if self._device is None:
+                self._twin(dtype).append(chunk.k, chunk.v, counts=chunk.counts)
+                self._note(chunk.k, chunk.lengths, dtype)
+            elif chunk.k.size:
+                self._launch_append(chunk, dtype, turns_ring=True)
 
     def reset(self, request: int | None = None) -> None:
         """Empties one request, or all."""
@@ -187,7 +188,7 @@ class Cache(Summarized):
         """A QJL cache's own words, uint32 [batch, words]: the keys' regions, and the values'."""
         snapshots.require_qjl("turboquant.Cache.regions", self._layout)
         keys, values = (self._storage[s][:, : self._layout.region_words(s)] for s in SIDES)
-        return keys, values
+        return arrays.read_only(keys), arrays.read_only(values)
 
     def snapshots(self, request: int = 0) -> tuple[bytes, bytes]:
         """A QJL request's keys as TQK1 and its values as TQV1. They do not hold the seed."""
@@ -220,9 +221,7 @@ class Cache(Summarized):
                 f"turboquant.Cache: capacity is {capacity}, "
                 f"but a request holds {max(contents.lengths)} tokens"
             )
-        cache._lengths[:] = contents.lengths
-        lengths = arrays.moved(cache._lengths.astype(INT32), cache._device)
-        arrays.copy_into(cache._storage["requests"][:, LENGTH], lengths)
+        cache._set_lengths(np.array(contents.lengths, np.int64))
         for request, views in enumerate(cache._used()):
             for name, view in views.items():
                 if view.size:
@@ -314,19 +313,33 @@ class Cache(Summarized):
         return reference.turboquant.Cache(self._layout, dtype, self._storage)
 
     @contextmanager
-    def _changing_on_host(
-        self, chunk: Chunk, dtype: np.dtype
-    ) -> Iterator[reference.turboquant.Cache]:
-        """The twin takes seconds over a long chunk. If it is interrupted, nothing was appended."""
-        overwritten = ("requests", *SIDES) if self._layout.has_pages else ("requests",)
-        before = {name: self._storage[name].copy() for name in overwritten}
+    def _undone_on_error(self, tokens: int) -> Iterator[None]:
+        """If the body raises, out of memory or at Ctrl-C, its append of these tokens is undone."""
+        if self._is_capturing():  # nothing runs
+            yield
+            return
+        dtype, lengths = self._dtype, self._known_lengths()
+        # On a GPU a step cannot afford the copy, and one token replaces none that is still needed.
+        saves_ring = self._layout.has_pages and tokens > (self._device is not None)
+        ring = {side: arrays.copied(self._storage[side]) for side in SIDES if saves_ring}
         try:
-            yield self._twin(dtype)
-            self._note(chunk.k, chunk.lengths, dtype)
+            yield
         except BaseException:
-            for name, array in before.items():
-                self._storage[name][...] = array
+            self._dtype = dtype
+            self._set_lengths(lengths)
+            for side, rows in ring.items():
+                arrays.copy_into(self._storage[side], rows)
             raise
+
+    def _set_lengths(self, lengths: np.ndarray) -> None:
+        """Needs no GPU memory."""
+        self._lengths, requests = lengths, np.zeros(self._storage["requests"].shape, INT32)
+        requests[:, LENGTH] = lengths
+        if self._device is None:
+            self._storage["requests"][...] = requests
+        else:
+            with runtime.on_device(self._device):
+                self._storage["requests"].set(requests)
 
     def _site(self, dtype: np.dtype) -> kernels.Site:
         assert self._device is not None

@@ -41,7 +41,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         for request, length in enumerate(lengths)
         for name in layout.used_arrays(length)
     }
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     if target.exists() and not target.is_file():
         raise OSError(f"turboquant.Cache.save: {path} is not a regular file")
     try:
@@ -58,10 +58,10 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Contents]:
     """Checks the whole description before any tensor is read."""
     from safetensors import SafetensorError, safe_open
 
-    name = f"turboquant.Cache.load: {path}"
-    if Path(path).is_dir():
+    name, path = f"turboquant.Cache.load: {path}", Path(path).expanduser()
+    if path.is_dir():
         raise IsADirectoryError(f"{name} is a folder")
-    if Path(path).exists() and not Path(path).is_file():  # opening a pipe might never end
+    if path.exists() and not path.is_file():  # opening a pipe might never end
         raise OSError(f"{name} is not a regular file")
     try:
         file = safe_open(path, "numpy")

@@ -28,8 +28,8 @@ class Experts:
 
     up: Sequence[Any]
     down: Sequence[Any]
-    gate: Sequence[Any] | None = None
-    activation: str = "relu2"
+    gate: Sequence[Any] | None
+    activation: str
     clamp: float | None = None
     first_id: int = 0
     layer_size: int | None = None

@@ -11,6 +11,7 @@ from .tensor import BLOCK, Tensor
 
 _ZERO = np.float32(0)  # adding it turns -0 into +0
 _ONE = np.float32(1)
+_LARGEST_F16, _LARGEST_BF16 = np.float32(65504), np.float32(255 * 2.0**120)
 
 
 class Recipe(ABC):
@@ -102,23 +103,32 @@ class Search(Recipe):
     def quantize(
         self, values: np.ndarray, largest: np.ndarray, global_scale: np.float32
     ) -> tuple[np.ndarray, np.ndarray]:
+        # The best scale may round the largest value up, but not out of a 16-bit type that held it.
+        ceilings = np.where(largest <= _LARGEST_F16, _LARGEST_F16, _LARGEST_BF16)
         values, largest = values / global_scale, largest / global_scale
         usual = encode_e4m3(largest / 6).astype(np.int16)
         candidates = np.vstack([encode_e4m3(largest / 4), usual + np.arange(-2, 7)[:, None]])
         candidates = candidates.clip(1, E4M3_LARGEST)
         sizes = np.abs(values)
         errors = np.stack([_squared_error(sizes, E4M3_VALUES[scale]) for scale in candidates], -1)
+        units = E4M3_VALUES[candidates]
+        errors[(_nearest_e2m1(largest, units) * (units * global_scale) > ceilings).T] = np.inf
         scales = candidates[errors.argmin(axis=-1), np.arange(len(usual))].astype(U8)
         return scales, values * (1 / E4M3_VALUES[scales]) + _ZERO
 
 
-def _squared_error(sizes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+def _nearest_e2m1(sizes: np.ndarray, scales: np.ndarray) -> np.ndarray:
     nearest = (sizes * (1 / scales)).clip(0, 6)
     # Adding and subtracting 2^22 times the binade rounds to one mantissa bit, as E2M1 has.
     rounder = (nearest.view(np.int32) & 0x7F800000).view(F32).clip(1, 4)
     rounder *= 2.0**22
     nearest += rounder
     nearest -= rounder
+    return nearest
+
+
+def _squared_error(sizes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    nearest = _nearest_e2m1(sizes, scales)
     nearest *= scales
     errors = np.square(np.subtract(sizes, nearest, out=nearest), out=nearest)
     while len(errors) > 1:

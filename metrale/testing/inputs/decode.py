@@ -5,16 +5,19 @@ from typing import Any
 import numpy as np
 
 from ... import decode
-from ...arrays import HALVES
+from ...arrays import FLOATS, HALVES
 from ...reference.floats import F32
 from ...reference.nvfp4 import BLOCK
 from .draw import Call, Draw
+from .fp8kv import padded_indices
 from .turboquant import held
 
 
-def _rows(draw: Draw, width: int, most: int = 40, sigma: float = 1.0) -> np.ndarray:
+def _rows(
+    draw: Draw, width: int, most: int = 40, sigma: float = 1.0, dtypes: tuple = HALVES
+) -> np.ndarray:
     leading = draw.leading(draw.size("rows", most, may_be_empty=True))
-    return draw.floats((*leading, width), draw.pick("dtype", *HALVES), sigma=sigma)
+    return draw.floats((*leading, width), draw.pick("dtype", *dtypes), sigma=sigma)
 
 
 def _gains(draw: Draw, size: int, dtype: np.dtype = F32) -> np.ndarray:
@@ -47,7 +50,7 @@ def gate(draw: Draw) -> Call:
 def embed(draw: Draw) -> Call:
     shape = draw.size("vocabulary", 70), draw.size("width", 3000)
     table = draw.floats(shape, draw.pick("dtype", *HALVES))
-    ids = draw.indices(draw.leading(draw.size("tokens", 40, may_be_empty=True)), len(table))
+    ids = padded_indices(draw, draw.leading(draw.size("tokens", 40, may_be_empty=True)), len(table))
     return Call(decode.embed, (ids, table), {"factor": draw.option("factor", None, 11.3)})
 
 
@@ -64,7 +67,7 @@ def split_heads(draw: Draw) -> Call:
 
 
 def sample(draw: Draw) -> Call:
-    logits = _rows(draw, draw.size("vocabulary", 20000), 6, sigma=3)
+    logits = _rows(draw, draw.size("vocabulary", 20000), 6, sigma=3, dtypes=FLOATS)
     has_positions = draw.option("positions", False, True)
     options = {
         "temperature": draw.option("temperature", None, 0.01, 0.7, 1.0, 5.0),
