@@ -393,17 +393,19 @@ def with_settings(folder, **given):
     return models.load(folder, weights="bf16", device="cpu")
 
 
-def test_the_model_s_sampling_settings_are_the_defaults(tmp_path):
+def test_the_model_s_sampling_settings_are_used_or_named(tmp_path):
     folder, own = tiny(tmp_path, "qwen3"), {"temperature": 3.0, "top_k": 9, "top_p": 0.7}
     plain, common = models.load(folder, weights="bf16"), {"max_tokens": 16, "stop_ids": ()}
-    greedy = plain.generate(IDS, **common)
-    assert with_settings(folder, **own).generate(IDS, **common) == greedy
-    model, replies = with_settings(folder, do_sample=True, **own), set()
-    for options in {}, {"temperature": 0}, {"top_k": 0}, {"top_p": 1}:
-        new = model.generate(IDS, **common, **options)
-        assert new == plain.generate(IDS, **common, **own | options)
-        replies.add(tuple(new))
-    assert len(replies) == 4
+    greedy, sampled = plain.generate(IDS, **common), plain.generate(IDS, **common, **own)
+    assert not with_settings(folder, **own).generation.sampling
+    model = with_settings(folder, do_sample=True, **own)
+    with pytest.warns(UserWarning, match=r"applied: temperature=3.0, top_k=9, top_p=0.7$"):
+        assert model.generate(IDS, **common) == greedy != sampled
+    with pytest.warns(UserWarning, match=r"applied: top_p=0.7$"):
+        model.stream(IDS, **common, temperature=1, top_k=0)
+    with warnings.catch_warnings(action="error"):
+        assert model.generate(IDS, **common, temperature=0) == greedy
+        assert model.generate(IDS, **common, **model.generation.sampling) == sampled
 
 
 def test_generation_settings_that_are_not_applied_are_named(tmp_path):
@@ -417,12 +419,9 @@ def test_generation_settings_that_are_not_applied_are_named(tmp_path):
         with_settings(folder, repetition_penalty=1.0, min_p=0, top_p=0).stream(IDS, max_tokens=1)
 
 
-@pytest.mark.parametrize(
-    "given", [{"temperature": 10**400}, {"top_p": 0}, {"top_k": "9"}, {"eos_token_id": ["2"]}]
-)
-def test_a_bad_generation_setting_is_named(tmp_path, given):
-    with pytest.raises(CheckpointError, match=f"generation_config.json: {min(given)} is"):
-        with_settings(tiny(tmp_path, "qwen3"), do_sample=True, **given).stream(IDS, max_tokens=1)
+def test_a_bad_stop_id_is_named(tmp_path):
+    with pytest.raises(CheckpointError, match=r"generation_config\.json: eos_token_id is"):
+        with_settings(tiny(tmp_path, "qwen3"), eos_token_id=["2"])
 
 
 def in_turn(model):

@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from .. import models
 from ..models.config import read_config
 from ..models.decoder import KV_BITS, checked_ids, checked_kv
-from ..models.generation import Generation
+from ..models.generation import checked_sampling
 from ..models.loading import WEIGHT_FORMATS
 from ..models.quality import compare
 from .options import DeviceName, JsonFlag, chosen_device
@@ -22,7 +22,6 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 ModelName = Annotated[str, typer.Option(help="A hub name or a folder.")]
 
-_OWN = "the model's"
 _CHARACTERS_PER_TOKEN = 4  # a first guess
 _SPARE_TOKENS = 256  # those near the place where a text is cut may not be the whole text's
 
@@ -50,19 +49,18 @@ def generate(
     device: DeviceName = None,
     max_tokens: Annotated[int, typer.Option(min=1)] = 128,
     temperature: Annotated[
-        float | None, typer.Option(help="0 takes the best token.", show_default=f"{_OWN}, or 0")
+        float | None, typer.Option(help="0 takes the best token.", show_default="0")
     ] = None,
-    top_k: Annotated[
-        int | None, typer.Option(help="0 keeps all tokens.", show_default=f"{_OWN}, or 0")
-    ] = None,
-    top_p: Annotated[float | None, typer.Option(show_default=f"{_OWN}, or 1")] = None,
+    top_k: Annotated[int | None, typer.Option(help="0 keeps all tokens.", show_default="0")] = None,
+    top_p: Annotated[float | None, typer.Option(show_default="1")] = None,
     seed: int = 0,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     chat: Annotated[bool, typer.Option(help="Use the chat template, if there is one.")] = True,
     as_json: JsonFlag = False,
 ) -> None:
     """Stream a model's reply to PROMPT, and report the tokens per second."""
-    Generation().sampling("generate", temperature, top_k, top_p, seed)  # before any download
+    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    checked_sampling("generate", sampling, seed)  # before any download
     tokenizer = models.Tokenizer(model)
     is_chat = chat and bool(tokenizer.template)
     if is_chat:
@@ -78,9 +76,7 @@ def generate(
     if chat and not is_chat:
         note(f"{model} has no default chat template, so the prompt is continued as it is")
     loaded = models.load(model, weights=weights, kv=kv, device=chosen_device(device))
-    new = loaded.stream(
-        ids, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
-    )
+    new = loaded.stream(ids, max_tokens=max_tokens, seed=seed, **sampling)
     start, times, text = time.perf_counter(), [], ""
     reply: list[int] = []
 

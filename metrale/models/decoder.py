@@ -17,7 +17,7 @@ from ..nvfp4.tensor import shared_recipe
 from ..reference.floats import F32
 from . import finite
 from .config import Config
-from .generation import Generation
+from .generation import Generation, checked_sampling
 from .steps import repeated
 
 KV_BITS: dict[str, int | str] = {"bf16": 16, "4bit": 4, "3bit": 3, "2bit": 2, "qjl": "qjl"}
@@ -169,16 +169,16 @@ class Model(Summarized):
     ) -> Iterator[int]:
         """Each new id as it is chosen, as `decode.sample` chooses.
 
-        An option that is None is the model's own; without one, the best token is taken.
+        By default it takes the best token. `generation.sampling` has the model's own options.
         """
         name = "Model.generate"
         max_tokens = arrays.integer(f"{name}: max_tokens", max_tokens, 0, 1 << 30)
-        options = self.generation.sampling(name, temperature, top_k, top_p, seed)
-        temperature, top_k, top_p, seed = options
+        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        temperature, top_k, top_p, seed = checked_sampling(name, given, seed)
         if not isinstance(stops := self.stop_ids if stop_ids is None else stop_ids, Collection):
             raise TypeError(f"{name}: stop_ids is {stop_ids!r}; it must be a list of ids")
         prompt = checked_ids(name, self.config, ids, max_tokens)
-        self.generation.warn_of_unused()
+        self.generation.warn_of_unused(given)
         context = self._context(len(prompt) + max_tokens)
         token = arrays.zeros((1,), INT32, self._device)
 

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,33 +56,25 @@ _OFF_WHEN_ABSENT = ("forced_bos_token_id", "forced_eos_token_id")
 @dataclass(frozen=True)
 class Generation:
     stop_ids: frozenset[int] = frozenset()
-    defaults: dict[str, Any] = field(default_factory=dict)
-    """Those of temperature, top_k and top_p that the model sets."""
-    unused: dict[str, Any] = field(default_factory=dict)
-    """Its settings that are not implemented."""
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """Those of temperature, top_k and top_p that the model suggests, as options of `generate`."""
+    unimplemented: dict[str, Any] = field(default_factory=dict)
     file: str = _FILE
 
-    def sampling(
-        self, operation: str, temperature: object, top_k: object, top_p: object, seed: object
-    ) -> tuple[float, int, float, int]:
-        """The options, checked. Each that is None becomes the model's own."""
-        options = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        given = {key: value for key, value in options.items() if value is not None}
-        checked_options(operation, seed=seed, **(_GREEDY | given))
-        chosen = _GREEDY | self.defaults | given
-        try:
-            return checked_options(self.file, seed=seed, **(chosen | _unsampled(chosen)))
-        except (TypeError, ValueError) as error:
-            raise CheckpointError(str(error)) from error
-
-    def warn_of_unused(self) -> None:
-        if listed := ", ".join(f"{key}={value!r}" for key, value in self.unused.items()):
+    def warn_of_unused(self, given: Mapping[str, object]) -> None:
+        """Names the model's settings that a call with these sampling options passes over."""
+        unused = {key: value for key, value in self.sampling.items() if given[key] is None}
+        unused = self.unimplemented | ({} if given["temperature"] == 0 else unused)
+        if listed := ", ".join(f"{key}={value!r}" for key, value in unused.items()):
             warnings.warn(f"these settings of {self.file} are not applied: {listed}", stacklevel=3)
 
 
-def _unsampled(options: dict[str, Any]) -> dict[str, Any]:
-    """A model's top_k and top_p cannot be wrong where they are not used."""
-    return _GREEDY if options["temperature"] == 0 else {}
+def checked_sampling(
+    operation: str, given: Mapping[str, object], seed: object
+) -> tuple[float, int, float, int]:
+    """The temperature, top_k, top_p and seed. Each option that is None takes its default."""
+    chosen = {key: value for key, value in given.items() if value is not None}
+    return checked_options(operation, seed=seed, **(_GREEDY | chosen))
 
 
 def read_generation(source: str | os.PathLike[str]) -> Generation:
@@ -90,13 +83,13 @@ def read_generation(source: str | os.PathLike[str]) -> Generation:
     stop_ids = tokens.eos_ids(folder).union(*(_stop_ids(*pair) for pair in files.items()))
     file = _FILE if files[_FILE] else CONFIG  # where older models keep these settings
     given = {key: value for key, value in files[file].items() if value is not None}
-    defaults: dict[str, Any] = {key: given[key] for key in ("top_k", "top_p") if key in given}
-    if defaults.get("top_k") == -1:  # as vLLM says "all"
-        del defaults["top_k"]
+    sampling: dict[str, Any] = {}
     if given.get("do_sample"):
-        defaults["temperature"] = given.get("temperature", 1.0)
-    unused = {key: value for key, value in given.items() if _is_unused(key, value)}
-    return Generation(frozenset(stop_ids), defaults, unused, file)
+        sampling = {"temperature": 1.0} | {key: given[key] for key in _GREEDY if key in given}
+    if sampling.get("top_k") == -1:  # as vLLM says "all"
+        del sampling["top_k"]
+    unimplemented = {key: value for key, value in given.items() if _is_unused(key, value)}
+    return Generation(frozenset(stop_ids), sampling, unimplemented, file)
 
 
 def _is_unused(key: str, value: object) -> bool:
