@@ -1,4 +1,4 @@
-"""The notebooks run, with no Jupyter, and the figures in their prose are those that they give."""
+"""The notebooks run in any folder, with no Jupyter, and give the figures in their prose."""
 
 import json
 from pathlib import Path
@@ -19,9 +19,9 @@ def code_cells(path):
 
 
 @pytest.fixture
-def run(monkeypatch):
+def run(monkeypatch, tmp_path):
     """Gives a notebook's variables, and the axes of each figure that it drew."""
-    monkeypatch.chdir(FOLDER)
+    monkeypatch.chdir(tmp_path)
     pyplot.switch_backend("agg")
     pyplot.close("all")
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 
-from metrale import fp8kv, gemm, moe, nvfp4, runtime, turboquant
-from metrale.reference.floats import BF16, F32, U8
+from metrale import decode, fp8kv, gemm, moe, nvfp4, runtime, turboquant
+from metrale.reference.floats import BF16, E4M3, F32, U8
 from metrale.reference.gemm import FewRows, plan
 from metrale.testing import (
     OPERATIONS,
@@ -21,11 +21,11 @@ from metrale.testing import (
 from metrale.testing.poison import LAYOUTS
 
 
-def failures(function, operation, seeds=range(12), **options):
+def failures(function, operation, seeds=range(12), same_bytes=False, **options):
     found = []
     for seed in seeds:
         try:
-            Case(operation, seed, **options).check(function)
+            Case(operation, seed, **options).check(function, same_bytes=same_bytes)
         except AssertionError as error:
             found.append(str(error))
     return "\n".join(found)
@@ -79,7 +79,9 @@ def test_another_order_of_sums_differs_from_the_twin_but_is_within_the_bound():
     def blas(x, w, *, out):
         out[...] = x.astype(F32) @ w.dequantize().T
 
-    assert "is not the twin's" in failures(blas, "gemm.linear", range(3), plain=True, cancels=True)
+    options = {"seeds": range(3), "plain": True, "cancels": True}
+    assert "is not the twin's" in failures(blas, "gemm.linear", same_bytes=True, **options)
+    assert failures(blas, "gemm.linear", **options) == ""
     for seed in range(6):
         case = Case("gemm.linear", seed, plain=True)
         assert_within(case.run(blas), gemm_bound(**case.arguments()))
@@ -126,6 +128,79 @@ def test_a_read_past_the_end_is_caught():
         out += as_strided(x.view(np.uint16), (x.size + 1,), (2,)).view(x.dtype)[-1] * 0
 
     assert "only one side is NaN" in failures(overreading, "gemm.linear", [0], plain=True, m=2)
+
+
+def one_past(array):
+    """The byte after a dense array."""
+    return as_strided(array, (array.size + 1,), (1,))[-1:]
+
+
+def tensors_in(value):
+    if isinstance(value, moe.Experts):
+        return [*value.up, *value.down, *(value.gate or [])]
+    return [value] if isinstance(value, nvfp4.Tensor) else [value._first.weight, value._last.weight]
+
+
+WITH_WEIGHTS = {
+    "gemm.linear": gemm.linear,
+    "moe.forward": moe.forward,
+    "moe.grouped_down": moe.grouped_down,
+    "decode.mlp": decode.mlp,
+    "decode.attention": decode.attention,
+}
+
+
+@pytest.mark.parametrize("operation", WITH_WEIGHTS)
+def test_a_scale_that_is_read_past_k_is_caught_on_every_seed(operation):
+    def overreading(x, weights, *others, out, **options):
+        WITH_WEIGHTS[operation](x, weights, *others, out=out, **options)
+        strays = np.concatenate([one_past(w.scales) for w in tensors_in(weights)]).view(E4M3)
+        out += (0 * np.fmax.reduce(strays.astype(F32))).astype(out.dtype)  # as x's padding is zero
+
+    assert failures(overreading, operation, range(8), plain=True).count("one side is NaN") >= 8
+
+
+@pytest.mark.parametrize("operation", WITH_WEIGHTS)
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_write_to_the_weights_or_past_them_is_caught(operation, is_inside):
+    def scribbling(x, weights, *others, **options):
+        WITH_WEIGHTS[operation](x, weights, *others, **options)
+        codes = tensors_in(weights)[-1].codes
+        (codes if is_inside else one_past(codes))[...] ^= 1
+
+    message = failures(scribbling, operation, [0], plain=True)
+    assert ("is not the twin's" if is_inside else "1 bytes outside") in message
+
+
+def test_a_write_past_a_quantised_out_or_a_cache_is_caught():
+    def quantizing(x, *, out, **options):
+        one_past(nvfp4.quantize(x, out=out, **options).scales)[...] = 0
+
+    def appending(cache, k, v):
+        cache.append(k, v)
+        one_past(cache._storage["values"].view(U8))[...] = 0
+
+    assert "bytes outside out" in failures(quantizing, "nvfp4.quantize", [0], plain=True)
+    assert "bytes outside" in failures(appending, "turboquant.append", [0], plain=True, bits=16)
+
+
+def test_a_cases_arguments_are_copies():
+    case = Case("gemm.linear", 0, plain=True)
+    before = case.expected()
+    case.arguments()["w"].codes[...] = 0
+    assert_same_bytes(case.expected(), before)
+
+
+@pytest.mark.gpu
+def test_a_tensors_scales_have_margins_on_a_gpu(cp):
+    def looking(x, w, *, out):
+        scales = w.scales
+        around = cp.ndarray((scales.size + 2,), U8, scales.data + -1).get()
+        assert around[[0, -1]].tolist() == [0xFF, 0xFF]
+        assert (around[1:-1] < 0x80).all()
+        gemm.linear(x, w, out=out)
+
+    Case("gemm.linear", 0, plain=True, m=3, n=32, k=256).check(looking, device="cuda")
 
 
 def test_ignoring_strides_is_caught():

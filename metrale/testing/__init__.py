@@ -1,8 +1,10 @@
 """For testing kernels, metrale's or anyone's. None of it needs a GPU."""
 
+from . import samples
 from .attention import attention_bound
 from .cases import OPERATIONS, Case
 from .comparison import assert_same, compare
+from .experts import experts_bound
 from .gemm import gemm_bound
 from .poison import Poisoned, poisoned_allocations
 from .recipes import Match, RecipeReport, identify_recipe
@@ -23,7 +25,9 @@ __all__ = [
     "assert_within",
     "attention_bound",
     "compare",
+    "experts_bound",
     "gemm_bound",
     "identify_recipe",
     "poisoned_allocations",
+    "samples",
 ]

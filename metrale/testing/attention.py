@@ -13,6 +13,7 @@ from ..reference.slabs import slabs
 from ..reference.sums import STEP
 from .operands import host_array, host_floats
 from .roundings import (
+    EXP_ERROR,
     LEAST_NORMAL,
     ROWS_AT_ONCE,
     SPARE,
@@ -40,7 +41,7 @@ def attention_bound(
     query_roundings: int = 0,
     score_roundings: int = 0,
     rounded_to: DTypeLike | None = None,
-    exp_error: float = 2.0**-21,
+    exp_error: float = EXP_ERROR,
 ) -> Bound:
     """For softmax(scale * q @ k.T) @ v, each [batch, tokens, heads, head_dim].
 
@@ -70,7 +71,7 @@ def attention_bound(
     if not 0 <= arrays.real(f"{name}: exp_error", exp_error) < 1:
         raise ValueError(f"{name}: exp_error is {exp_error}; it must be from 0 to below 1")
     narrow = narrow_type(name, rounded_to, q.dtype)
-    softmax = _Softmax(
+    softmax = Softmax(
         checked_scale(name, scale, head_dim),
         narrow,
         Rounding.of(f"{name}: probability_roundings", probability_roundings, narrow),
@@ -99,7 +100,7 @@ def _checked_mask(name: str, mask: object, shape: tuple[int, ...]) -> np.ndarray
         raise ValueError(f"{name} has shape {found.shape}; it must broadcast to {shape}") from None
 
 
-class _Softmax(NamedTuple):
+class Softmax(NamedTuple):
     scale: float
     narrow: np.dtype
     of_probability: Rounding
@@ -108,9 +109,9 @@ class _Softmax(NamedTuple):
     exp_error: float
 
     def bound(
-        self, q: np.ndarray, k: np.ndarray, v: np.ndarray, seen: np.ndarray, sink: float
+        self, q: np.ndarray, k: np.ndarray, v: np.ndarray, seen: np.ndarray, sink: Any
     ) -> tuple[np.ndarray, np.ndarray]:
-        """For some queries of one head."""
+        """For some queries of one KV head. `sink` is one number, or one for each query."""
         scores, drift = self._scores(q, k, seen, sink)
         top = scores.max(axis=1, keepdims=True)
         scores -= np.where(top == -np.inf, 0, top)
@@ -139,8 +140,17 @@ class _Softmax(NamedTuple):
             exact[seen.astype(float) @ is_broken > 0] = np.nan
         return exact, error
 
+    def log_sum_exp(
+        self, q: np.ndarray, k: np.ndarray, seen: np.ndarray, sink: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        scores, drift = self._scores(q, k, seen, sink)
+        exact, highest = (np.logaddexp.reduce(scores + off, axis=1) for off in (0, drift))
+        in_total = self.of_probability.relative + compounded(2 * len(k), UNIT) + EXP_ERROR + SPARE
+        # By convexity, it can fall no further than it can rise.
+        return exact, highest - exact + in_total + SPARE * np.abs(exact)
+
     def _scores(
-        self, q: np.ndarray, k: np.ndarray, seen: np.ndarray, sink: float
+        self, q: np.ndarray, k: np.ndarray, seen: np.ndarray, sink: Any
     ) -> tuple[np.ndarray, np.ndarray]:
         """The scores with the sink last, and the most that each weight's logarithm is off."""
         scores, gain = self.scale * (q @ k.T), abs(self.scale)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,13 @@ import numpy as np
 from .. import arrays, nvfp4, turboquant
 from ..reference.floats import E4M3_NAN, U8
 from .comparison import compare
+from .contents import with_arrays
 from .inputs import MAKERS
 from .inputs.draw import Built, Call, Draw
 from .operands import host_array
 from .poison import BROADCAST, LAYOUTS, Poisoned, poisoned_allocations
+from .tolerances import BOUNDS
+from .within import NEAR_OVERFLOW, Bound
 
 OPERATIONS = tuple(MAKERS)
 
@@ -69,20 +73,37 @@ class Case:
         __tracebackhide__ = True  # pytest then points at the caller
         return self._poisoned_run(function, device, self.expected() if self._has_out else None)[0]
 
-    def check(self, function: Function | None = None, *, device: str = "cpu") -> None:
-        """As `run`, and raises AssertionError unless results and arguments end as the twin's."""
+    def check(
+        self, function: Function | None = None, *, device: str = "cpu", same_bytes: bool = False
+    ) -> None:
+        """As `run`, and raises AssertionError unless results and arguments end as the twin's.
+
+        Where the order of float32 arithmetic shows in a result, a function of your own may instead
+        be within a bound of float64. `same_bytes` forbids that.
+        """
         __tracebackhide__ = True
         twin = _Run(self._call)
         expected = twin.call(self._call.function)
         actual, run = self._poisoned_run(function, device, expected)
-        pairs = [*_paired("result", actual, expected)]
+        results = [*_paired("result", actual, expected)]
+        bounds = None
+        if function is not None and not same_bytes and not all(compare(*r[1:3]) for r in results):
+            bounds = self._bounds(expected)
+        pairs = [*_paired("result", actual, expected, bounds)]
         if self._has_out:
-            pairs += _paired("out", run.on_host(run.bound.arguments["out"]), self._outs(expected))
+            out = run.on_host(run.bound.arguments["out"])
+            pairs += _paired("out", out, self._outs(expected), self._outs(bounds))
         for name, value in twin.bound.arguments.items():
             pairs += _paired(name, run.on_host(run.bound.arguments[name]), twin.on_host(value))
-        for name, ours, theirs in pairs:
-            if not (report := compare(ours, theirs)).equal:
-                raise AssertionError(f"{name} is not the twin's:\n{report}\n{self._context(run)}")
+        pairs += [(name, now.read(name), before, None) for name, now, before in run.constants]
+        for name, *sides in pairs:
+            if fault := _fault(*sides):
+                raise AssertionError(f"{name} is not the twin's:\n{fault}\n{self._context(run)}")
+
+    @np.errstate(all="ignore")
+    def _bounds(self, expected: Any) -> Any:
+        bounds_for = BOUNDS.get(self.operation)
+        return bounds_for and _Run(self._call).call(partial(bounds_for, expected))
 
     def _outs(self, results: Any) -> Any:
         return results[0] if isinstance(results, tuple) and self._call.out == "first" else results
@@ -132,6 +153,8 @@ class _Run:
     ) -> None:
         self._device, self._layouts = device, layouts
         self.buffers: dict[int, tuple[Poisoned, str]] = {}
+        # The arrays inside tensors, experts and blocks, with the values that they must keep.
+        self.constants: list[tuple[str, Poisoned, np.ndarray]] = []
         options = {name: value for name, value in call.kwargs.items() if value is not None}
         self.bound = inspect.signature(call.function).bind(*call.args, **options)
         for name, value in self.bound.arguments.items():
@@ -145,7 +168,8 @@ class _Run:
 
     def _placed(self, name: str, value: Any, is_out: bool = False) -> Any:
         if isinstance(value, Built):
-            return value.build(self._device, self._layouts is not None)
+            built = value.build(self._device, self._layouts is not None)
+            return self._with_margins(name, built, may_change=True)
         if isinstance(value, tuple):
             parts = [self._placed(f"{name}[{i}]", each, is_out) for i, each in enumerate(value)]
             return getattr(value, "_make", tuple)(parts)
@@ -156,7 +180,9 @@ class _Run:
             )
             value = nvfp4.Tensor(codes, scales, -1.0, divides=value.divides)
         if not isinstance(value, np.ndarray):
-            return value.to(self._device) if hasattr(value, "to") else value
+            if not hasattr(value, "to"):
+                return value
+            return self._with_margins(name, value.to(self._device), may_change=is_out)
         if self._layouts is None:
             return value.copy()
         values, layout = None if is_out else value, next(self._layouts)
@@ -167,6 +193,20 @@ class _Run:
         )
         self.buffers[id(buffer.array)] = buffer, name
         return buffer.array
+
+    def _with_margins(self, name: str, value: Any, *, may_change: bool) -> Any:
+        """An object that holds arrays. On a GPU, `poisoned_allocations` has given them margins."""
+
+        def placed(path: str, array: np.ndarray) -> np.ndarray:
+            if self._layouts is None:
+                return array.copy()
+            buffer = Poisoned(array.shape, array.dtype, values=array)
+            self.buffers[id(buffer.array)] = buffer, path
+            if not may_change:
+                self.constants.append((path, buffer, array))
+            return buffer.array
+
+        return with_arrays(name, value, placed) if self._device == "cpu" else value
 
     def on_host(self, value: Any) -> Any:
         """Arrays and tensors as they are now. A cache stands for the bytes that it holds."""
@@ -183,14 +223,32 @@ class _Run:
         return host_array("a result", value) if hasattr(value, "__dlpack__") else value
 
 
-def _paired(name: str, actual: Any, expected: Any) -> Iterator[tuple[str, Any, Any]]:
+def _fault(actual: Any, expected: Any, bound: Bound | None) -> str | None:
+    if (report := compare(actual, expected)).equal:
+        return None
+    if bound is None or report.mismatches:
+        return str(report)
+    # The twin's own value is right too, and so is an overflow where float32 may have one.
+    actual = host_array("a result", actual)
+    with np.errstate(invalid="ignore"):
+        error = np.where(np.isnan(bound.error), np.inf, bound.error)
+        may_overflow = np.isnan(expected) | (error > NEAR_OVERFLOW)
+        is_right = (actual == expected) | may_overflow & ~np.isfinite(actual)
+        exact = np.where(is_right, actual.astype(float), bound.exact)
+    verdict = Bound(exact, error).check(actual)
+    return None if verdict.within else f"{report}\nand no order of sums explains it: {verdict}"
+
+
+def _paired(
+    name: str, actual: Any, expected: Any, bounds: Any = None
+) -> Iterator[tuple[str, Any, Any, Bound | None]]:
     __tracebackhide__ = True
     if isinstance(expected, tuple):
         if not isinstance(actual, tuple) or len(actual) != len(expected):
             raise AssertionError(f"{name} must be a tuple of {len(expected)}, as the twin's is")
         for index, pair in enumerate(zip(actual, expected, strict=True)):
-            yield from _paired(f"{name}[{index}]", *pair)
+            yield from _paired(f"{name}[{index}]", pair[0], pair[1], bounds and bounds[index])
     elif isinstance(expected, np.ndarray | nvfp4.Tensor):
         if actual is None:
             raise AssertionError(f"{name} is None; the function must return it, or write to `out`")
-        yield name, actual, expected
+        yield name, actual, expected, bounds

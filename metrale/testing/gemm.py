@@ -34,7 +34,7 @@ def gemm_bound(
     accumulator_bits: 24 covers float32 and an H100's tensor cores; 23 truncates each addition.
     """
     name = "testing.gemm_bound"
-    left, right = _matrix(f"{name}: x", x, 1), _matrix(f"{name}: w", w, 2)
+    left, right = decoded(f"{name}: x", x, 1), decoded(f"{name}: w", w, 2)
     n, k = len(right), left.shape[-1]
     arrays.require_shape(f"{name}: w", right.shape, (n, k))
     offsets = np.zeros(n) if bias is None else host_floats(f"{name}: bias", bias, 1).astype(float)
@@ -62,7 +62,7 @@ def gemm_bound(
     return Bound(exact, error)
 
 
-def _matrix(name: str, value: object, min_ndim: int) -> np.ndarray:
+def decoded(name: str, value: object, min_ndim: int) -> np.ndarray:
     if not is_nvfp4(value):
         return host_floats(name, value, min_ndim)
     tensor = host_tensor(name, value)

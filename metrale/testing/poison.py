@@ -96,15 +96,19 @@ class Poisoned:
 
 @contextmanager
 def poisoned_allocations() -> Iterator[None]:
-    """Every array and workspace that CuPy allocates in this thread starts as NaN."""
+    """Every array and workspace that CuPy allocates in this thread starts as NaN.
+
+    So does a margin on each side of it.
+    """
     cuda = runtime.cupy().cuda
     allocate = cuda.get_allocator()
 
     def allocate_poisoned(size: int) -> Any:
-        pointer = allocate(size)
-        if size:
-            pointer.memset_async(_NAN_BYTE, size)
-        return pointer
+        if not size:
+            return allocate(size)
+        pointer = allocate(size + 2 * _MARGIN_BYTES)
+        pointer.memset_async(_NAN_BYTE, size + 2 * _MARGIN_BYTES)
+        return pointer + _MARGIN_BYTES
 
     with cuda.using_allocator(allocate_poisoned):
         yield

@@ -14,6 +14,7 @@ from ..reference.sums import STEP
 
 UNIT = 2.0**-24  # the relative error of one rounding to float32
 SPARE = 8 * UNIT  # for decoding, scaling, dividing and the like
+EXP_ERROR = 2.0**-21  # of a fast float32 exponential
 LEAST_NORMAL = float(finfo(F32).smallest_normal)
 ROWS_AT_ONCE = 256
 _MOST_ROUNDINGS = 1 << 16

@@ -12,7 +12,7 @@ from .operands import host_floats
 from .report import Readable, box_text
 from .tally import pieces, tally
 
-_NEAR_OVERFLOW = 2.0**80  # as an error; a kernel's sums are larger still before a global scale
+NEAR_OVERFLOW = 2.0**80  # as an error; a kernel's sums are larger still before a global scale
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,7 +96,7 @@ class Bound:
         notes = []
         if nans := np.count_nonzero(np.isnan(self.exact)):
             notes.append(f"{nans:,} are NaN in float64 too, and so test nothing else")
-        if (self.error[outside & ~np.isfinite(actual)] > _NEAR_OVERFLOW).any():
+        if (self.error[outside & ~np.isfinite(actual)] > NEAR_OVERFLOW).any():
             notes.append("the terms are so large that a correct kernel may overflow float32")
         for dtype in (BF16, F16) if outside.any() and actual.itemsize > 2 else ():
             narrow = actual.astype(dtype)
@@ -111,7 +111,7 @@ def assert_within(actual: Any, bound: Bound) -> None:
     if not isinstance(bound, Bound):
         raise TypeError(
             f"testing.assert_within: bound is a {arrays.type_name(bound)}; it must be a Bound, as "
-            "gemm_bound and attention_bound give"
+            "gemm_bound, experts_bound and attention_bound give"
         )
     if not (report := bound.check(actual)).within:
         raise AssertionError(str(report))
