@@ -1,5 +1,7 @@
 """What a wheel needs. A checkout works without any of it, so no other test would notice."""
 
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -19,3 +21,16 @@ def test_every_kernel_source_is_shipped():
     kernels, patterns = ROOT / "kernels", SETUPTOOLS["package-data"]["metrale.kernels"]
     shipped = {path for pattern in patterns for path in kernels.glob(pattern)}
     assert shipped == {path for path in kernels.rglob("[!.]*") if path.is_file()}
+
+
+def test_every_data_file_is_shipped():
+    package, patterns = ROOT / "metrale", SETUPTOOLS["package-data"]["metrale"]
+    shipped = {path for pattern in patterns for path in package.glob(pattern)}
+    assert shipped == {package / "py.typed", *package.rglob("*.npz")}
+
+
+def test_ci_pins_every_dependency_to_its_lowest_version():
+    command = [sys.executable, ROOT / ".ci" / "lowest.py", "cuda12", "plots"]
+    pins = subprocess.check_output(command, text=True).split()
+    assert all("==" in pin for pin in pins)
+    assert {"typer==0.17.5", "tokenizers==0.22.1,<1", "cupy-cuda12x==14"} <= set(pins)
