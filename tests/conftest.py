@@ -19,8 +19,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--stress-seeds",
         metavar="[START:]STOP",
-        default="2",
-        help="the seeds with which test_stress.py holds each operation's kernel to its twin",
+        help="the seeds of test_stress.py; by default just enough to reach each GPU's plans",
     )
     parser.addoption(
         "--record-digests",

@@ -98,7 +98,8 @@ def test_names_from_a_file_stay_text(tmp_path):
     run = metrale("check", tmp_path, gpu=False)
     assert "\x1b" not in run.stdout + run.stderr
     assert r"[red]\x1b[2J\nname" in run.stdout
-    assert "NaN" not in metrale("check", tmp_path, "--json", gpu=False).stdout
+    (kind,) = json.loads(metrale("check", tmp_path, "--json", gpu=False).stdout)["kinds"]
+    assert kind["weight_error"] is None  # JSON has no NaN
 
 
 def invoke(*arguments):

@@ -1,4 +1,4 @@
-"""Every family of kernels through many replays, beside other threads, and out of memory."""
+"""Every family of kernels through many replays, beside other threads, and at memory's limits."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,10 +7,12 @@ from functools import partial
 import numpy as np
 import pytest
 from decode_helpers import attention_weights, mlp_weights, quantized
-from helpers import any_tensor, assert_all_same, gaussian, host, on
+from helpers import any_tensor, assert_all_same, assert_same_bytes, gaussian, host, on
 from moe_helpers import layer
 
-from metrale import decode, fp8kv, gemm, moe, nvfp4, turboquant
+from metrale import decode, fp8kv, gemm, moe, nvfp4, reference, runtime, turboquant
+from metrale.reference.floats import BF16
+from metrale.reference.gemm import ManyRows
 
 pytestmark = pytest.mark.gpu
 REPLAYS = 1000
@@ -151,7 +153,9 @@ def test_wild_indices_leave_the_context_alive(cp, dtype):
         weights = cp.ones((tokens, 4), np.float32)
         assert not host(moe.forward(x[:tokens], experts, wild(tokens, 4), weights)).any()
     _, up = moe.grouped_up(x, experts, wild(10), token_ids=wild(300))
-    assert not host(moe.grouped_down(up, experts, wild(10))).any()
+    down = moe.grouped_down(cp.zeros(up.shape, BF16), experts, wild(10))
+    assert np.isnan(host(up)).all()
+    assert np.isnan(host(down)).all()
     assert not host(decode.embed(wild(20), x)).any()
     rope, qkv = decode.rope_tables(4, 8, device="cuda"), on("cuda", gaussian(0, 9, 1, 24))
     assert np.isnan(host(decode.split_heads(qkv, 1, 1, rope=rope, starts=wild(9))[0])).all()
@@ -161,6 +165,38 @@ def test_wild_indices_leave_the_context_alive(cp, dtype):
     for table, indices in (None, wild(3, 50)), (wild(3, 2), cp.tile(cp.arange(50), (3, 1))):
         assert not host(fp8kv.gather_top_k(*pool, table, indices)[0]).any()
         chosen = fp8kv.TopK(*pool, table, indices), fp8kv.Window(*pool, wild(2, 64), wild(3))
-        assert not host(fp8kv.attend(rows[:27].reshape(3, 9, 512), *chosen)).any()
-    assert not host(fp8kv.gather_all(*pool, wild(3, 2), wild(3))[0]).any()
+        y = host(fp8kv.attend(rows[:27].reshape(3, 9, 512), *chosen))
+        # A negative index is padding, and one past the end asks for a row that is missing.
+        asked = host(indices if table is None else table[:, :1])
+        is_missing = (asked > 0).any(axis=1) | (host(wild(3)) > 0)
+        assert np.isnan(y[is_missing]).all()
+        assert not y[~is_missing].any()
+    gathered, _ = fp8kv.gather_all(*pool, wild(3, 2), wild(3), entry_counts=wild(3))
+    assert not host(gathered).any()
     assert_all_same(CALLS["gemm/few"]("cuda")(), CALLS["gemm/few"]("cpu")())
+
+
+@pytest.mark.parametrize("is_nvfp4", [True, False], ids=["nvfp4", "bf16"])
+def test_experts_of_over_4_gib(is_nvfp4):
+    """All experts are one matrix, but for one just past 2^31 bytes and the last, past 2^32."""
+    hidden, intermediate = 2048, 4096
+    count = int(2**32 / (hidden * intermediate * (9 / 16 if is_nvfp4 else 2))) + 3
+    marked = [count // 2 + 1, count - 1]
+
+    def projection(n, k):
+        matrices = [any_tensor(n + seed, n, k) for seed in range(3)]
+        matrices = matrices if is_nvfp4 else [w.dequantize(dtype=BF16) for w in matrices]
+        which = [marked.index(e) if e in marked else 2 for e in range(count)]
+        return [[kept[i] for i in which] for kept in (matrices, [on("cuda", w) for w in matrices])]
+
+    ups, downs = projection(intermediate, hidden), projection(hidden, intermediate)
+    twin = reference.moe.Experts(ups[0], downs[0], gate=None, activation="relu2")
+    experts, gpu = moe.Experts(ups[1], downs[1], activation="relu2"), runtime.current_gpu()
+    assert experts.nbytes > 2 * 2**32
+    for tokens, is_many in (2, False), (40, False), (5 * count, gpu.is_hopper):
+        assert isinstance(moe.plan(tokens, 2, experts).up, ManyRows) == is_many
+        x = np.resize(gaussian(0, 3, hidden), (tokens, hidden))
+        ids, weights = np.full((tokens, 2), -1, np.int32), np.ones((tokens, 2), np.float32)
+        ids[0], ids[-1, 0] = marked, marked[-1]
+        y = moe.forward(on("cuda", x), experts, on("cuda", ids), on("cuda", weights))
+        assert_same_bytes(y, reference.moe.forward(x, twin, ids, weights, gpu=gpu))

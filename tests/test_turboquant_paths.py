@@ -15,9 +15,10 @@ from turboquant_helpers import (
     tokens,
 )
 
-from metrale import turboquant
+from metrale import runtime, turboquant
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16, F32
+from metrale.reference.turboquant.plans import Plan, plan
 
 pytestmark = pytest.mark.gpu
 
@@ -151,6 +152,17 @@ def test_a_graph_decodes_and_reports_an_overflow(cp, bits):
             turboquant.attend(inputs[0][0], cache)
         assert cache.lengths.tolist() == [150, 90]
         assert_same_bytes(cache.decode()[1][0], twin.decode()[1][0])
+
+
+@pytest.mark.parametrize("count", [4096, 5000])
+def test_the_portable_merge_of_2_to_the_15_blocks(cp, count):
+    """Hopper's own plan for so many queries is the prompt's kernel, which needs no merge here."""
+    k, v = tokens(0, 1, 1, 8, 128, BF16)
+    cache = filled("cuda", k, v, bits=16)
+    assert isinstance(plan(cache._layout, count, 4, gpu=A100), Plan)
+    with runtime.assume(A100):
+        output = turboquant.attend(cp.zeros((1, count, 32, 128), BF16), cache)
+    assert_same_bytes(output, v.repeat(count, axis=1).repeat(4, axis=2))
 
 
 def test_a_graph_drops_a_wild_count(cp):
