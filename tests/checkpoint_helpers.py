@@ -36,6 +36,7 @@ def save_model(folder, tensors=WEIGHTS, **config):
     """By default a tiny Llama with tied embeddings. A tensor that is None is left out."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIG | config, indent=1))
+    (folder / "vocab.json").write_text('{"a": 0}')
     save_file({n: t for n, t in tensors.items() if t is not None}, folder / "model.safetensors")
     return folder
 

@@ -5,10 +5,12 @@ import pytest
 from checkpoint_helpers import MLP, WEIGHTS, save_model
 from helpers import gaussian, relative_error
 from safetensors.numpy import save_file
+from typer.testing import CliRunner
 
 from metrale import checkpoints, nvfp4
 from metrale.checkpoints import CheckpointError, compare
 from metrale.checkpoints.layouts import COMPRESSED_TENSORS, MODELOPT
+from metrale.cli import app
 from metrale.reference.floats import F32
 
 VALUES = gaussian(0, 8, 64)
@@ -17,8 +19,9 @@ TENSOR = nvfp4.quantize(VALUES)
 
 @pytest.fixture
 def compared(tmp_path):
-    def run(actual, expected):
-        return compare(save_model(tmp_path / "a", actual), save_model(tmp_path / "b", expected))
+    def run(actual, expected, **options):
+        sides = save_model(tmp_path / "a", actual), save_model(tmp_path / "b", expected)
+        return compare(*sides, **options)
 
     return run
 
@@ -63,6 +66,47 @@ def test_a_quantised_layer_against_its_source(compared):
     found = compared(MODELOPT.tensors("q", TENSOR), {"q.weight": VALUES})
     assert str(found.different["q.weight"]) == "the format is NVFP4, expected bfloat16"
     assert found.errors["q.weight"] == pytest.approx(relative_error(TENSOR, VALUES))
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        ([3, 4.5], [3, 4], 0.1),
+        ([3, 4.5, np.nan, -np.inf], [3, 4, np.nan, -np.inf], 0.1),
+        ([3, np.nan], [3, 4], None),
+        ([3, 4], [3, np.nan], None),
+        ([3, np.inf], [3, -np.inf], None),
+        ([1e-20, 0], [0, 0], None),
+        ([3, 4, 0], [3, 4], None),
+    ],
+)
+def test_a_tolerance_bounds_the_relative_error(compared, actual, expected, error):
+    sides = {"x": np.array(actual, F32)}, {"x": np.array(expected, F32)}
+    assert list(compared(*sides, tolerance=0.099).different) == ["x"]
+    found = compared(*sides, tolerance=0.101)
+    assert found.close == ({"x": pytest.approx(error)} if error else {})
+    assert found.equal == bool(error)
+
+
+def test_a_tolerance_spans_formats_but_excuses_no_integer_or_missing_tensor(compared):
+    assert compared({"x": VALUES.astype(F32)}, {"x": VALUES}, tolerance=0).close == {"x": 0}
+    assert compared(MODELOPT.tensors("q", TENSOR), {"q.weight": VALUES}, tolerance=0.1)
+    assert not compared({"ids": np.array([1001])}, {"ids": np.array([1000])}, tolerance=0.1)
+    assert not compared({"x": VALUES}, {"x": VALUES, "y": VALUES}, tolerance=0.1)
+
+
+@pytest.mark.parametrize("tolerance", [-1, np.nan, "0.1"])
+def test_a_tolerance_is_a_number_that_is_not_negative(compared, tolerance):
+    with pytest.raises((TypeError, ValueError), match="tolerance is"):
+        compared(WEIGHTS, WEIGHTS, tolerance=tolerance)
+
+
+def test_the_command_takes_a_tolerance(tmp_path):
+    source = save_model(tmp_path / "source")
+    arguments = ["compare", str(checkpoints.quantize(source, tmp_path / "new").folder), str(source)]
+    runs = [CliRunner().invoke(app, [*arguments, "--tolerance", each]) for each in ("0.1", "0.05")]
+    assert [run.exit_code for run in runs] == [0, 1]
+    assert "4 the same, 7 within the tolerance, 0 different" in runs[0].stdout
 
 
 def test_tensors_that_one_side_lacks(compared):

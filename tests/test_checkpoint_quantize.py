@@ -116,15 +116,16 @@ def test_the_result_runs_as_a_model(device, source, tmp_path, layout, shard_byte
 
 
 @every_layout
-@pytest.mark.parametrize(
-    ("family", "has_nvfp4_experts"), [("qwen3-moe", True), ("granite-moe", False)]
-)
-def test_a_mixture_of_experts_runs(tmp_path, layout, family, has_nvfp4_experts):
-    written = quantize(tiny(tmp_path / "source", family), tmp_path / "new", layout=layout)
-    assert any("experts" in module for module in written.quantized) == has_nvfp4_experts
+@pytest.mark.parametrize("family", ["qwen3-moe", "granite-moe"])
+def test_a_mixture_of_experts_runs(tmp_path, layout, family):
+    source = tiny(tmp_path / "source", family)
+    written = quantize(source, tmp_path / "new", layout=layout)
+    assert any(module.endswith(".experts.1.up_proj") for module in written.quantized)
     assert "it routes between experts" in written.left.values()
+    assert not checkpoints.inspect(written.folder).findings
+    logits = models.load(written.folder).logits(IDS)
     decoded = models.load(decoded_copy(written.folder, tmp_path / "decoded"), weights="bf16")
-    assert relative_error(models.load(written.folder).logits(IDS), decoded.logits(IDS)) < 0.02
+    assert relative_error(logits, decoded.logits(IDS)) < 0.02
 
 
 def with_experts(folder, *sigmas):
@@ -132,31 +133,52 @@ def with_experts(folder, *sigmas):
     return save_model(folder, {f"{MLP}.experts.{i}.w2.weight": w for i, w in enumerate(weights)})
 
 
-@pytest.mark.parametrize("sigma", [0.003, 0.02, 1])
-def test_experts_are_right_without_their_global_scales(device, tmp_path, sigma):
-    source, module = with_experts(tmp_path / "source", sigma, sigma), f"{MLP}.experts.1.w2"
-    written = quantize(source, tmp_path / "new", device=device)
-    weight = checkpoints.load(written.folder).weight(module)
-    assert weight.global_scale == 1
-    assert relative_error(weight.dequantize(), checkpoints.load(source).weight(module)) < 0.125
-    assert (written.warnings, checkpoints.inspect(written.folder).findings) == ([], [])
+def as_marlin_decodes(weight):
+    """It takes a scale below 2^-6 for 0."""
+    return weight.dequantize() * (weight.scales.view(E4M3).astype(F32) >= 2**-6).repeat(16, -1)
+
+
+@every_layout
+@pytest.mark.parametrize("sigma", [1e-5, 0.003, 0.02, 1000])
+def test_experts_of_any_size_survive_marlin(device, tmp_path, layout, sigma):
+    source, module = with_experts(tmp_path / "source", 1, sigma), f"{MLP}.experts.1.w2"
+    written = quantize(source, tmp_path / "new", layout=layout, device=device)
+    decoded = as_marlin_decodes(checkpoints.load(written.folder).weight(module))
+    assert relative_error(decoded, checkpoints.load(source).weight(module)) < 0.085
+    assert checkpoints.inspect(written.folder).findings == []
+
+
+@every_layout
+def test_an_outlier_leaves_no_subnormal_scale(device, tmp_path, layout):
+    weight = gaussian(0, 64, 256, sigma=0.02)
+    weight[0, 0] = 700
+    source = save_model(tmp_path / "source", {f"{MLP}.fc.weight": weight})
+    written = quantize(source, tmp_path / "new", layout=layout, device=device)
+    stored = checkpoints.load(written.folder).weight(f"{MLP}.fc")
+    assert_same_bytes(as_marlin_decodes(stored), stored.dequantize())
+    assert relative_error(stored.dequantize()[1:], weight[1:]) < 0.11
+    assert relative_error(as_marlin_decodes(nvfp4.quantize(weight))[1:], weight[1:]) > 0.3
 
 
 @pytest.mark.parametrize(
-    ("sigma", "words"), [(0.001, r"experts\.\*\.w2 .* error of 0.2"), (1000, "would be clipped")]
+    ("options", "layout", "is_warned"),
+    [
+        ({}, "modelopt", False),
+        ({"ignore": ["*.experts.*"]}, "compressed-tensors", False),
+        ({"layout": "compressed-tensors"}, "compressed-tensors", True),
+        ({"recipe": "compressed-tensors"}, "compressed-tensors", True),
+    ],
 )
-def test_experts_that_need_a_global_scale_are_refused_by_default(tmp_path, sigma, words):
-    source = with_experts(tmp_path / "source", sigma)
-    with pytest.raises(CheckpointError, match=words):
-        quantize(source, tmp_path / "new")
-    quantize(source, tmp_path / "a", layout="modelopt")
-    quantize(source, tmp_path / "b", recipe="compressed-tensors")
-    for folder in "ab":
-        assert max(checkpoints.compare(tmp_path / folder, source).errors.values()) < 0.1
-
-
-def test_one_dead_expert_is_no_obstacle(tmp_path):
-    assert quantize(with_experts(tmp_path / "source", 0.02, 1e-5), tmp_path / "new").quantized
+@pytest.mark.parametrize("expert", ["experts.0", "text_experts.0", "moe.0", "experts.expert_0"])
+def test_experts_get_the_layout_that_transformers_refuses(
+    tmp_path, expert, options, layout, is_warned
+):
+    name = f"{MLP}.{expert}.w2"
+    options = {key: [name] if key == "ignore" else value for key, value in options.items()}
+    source = save_model(tmp_path / "source", WEIGHTS | {f"{name}.weight": gaussian(0, 32, 32)})
+    written = quantize(source, tmp_path / "new", **options)
+    assert written.layout == checkpoints.load(written.folder).quantization["quant_method"] == layout
+    assert any("transformers" in warning for warning in written.warnings) == is_warned
 
 
 @pytest.mark.gpu
@@ -166,56 +188,25 @@ def test_a_gpu_writes_the_same_files(source, tmp_path, recipe):
     assert contents(runs[0].folder) == contents(runs[1].folder)
 
 
-@pytest.mark.parametrize("family", ["llama3", "qwen3-moe"])
-def test_transformers_loads_the_same_weights(tmp_path, family):
+@pytest.mark.parametrize("family", ["qwen3-moe", "granite-moe"])
+def test_transformers_refuses_a_mixture_of_experts(tmp_path, family):
+    pytest.importorskip("torch")
+    folder = quantize(tiny(tmp_path / "source", family), tmp_path / "new").folder
+    with pytest.raises(RuntimeError, match="mismatched"):
+        pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_transformers_loads_the_same_weights(tmp_path):
     pytest.importorskip("compressed_tensors")
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
-    folder = quantize(tiny(tmp_path / "source", family), tmp_path / "new", shard_bytes=3000).folder
+    folder = quantize(
+        tiny(tmp_path / "source", "llama3"), tmp_path / "new", shard_bytes=3000
+    ).folder
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.bfloat16)
     model, complaints = load(folder, output_loading_info=True)
     assert not any(complaints.values())
     decoded, ids = load(decoded_copy(folder, tmp_path / "decoded")), torch.tensor([IDS])
     assert torch.equal(model(ids).logits, decoded(ids).logits)
-
-
-@pytest.mark.parametrize(
-    ("name", "weight", "reason"),
-    [
-        ("lm_head.weight", gaussian(0, 4, 32), "outside the numbered layers"),
-        (f"{MLP}.gate.weight", gaussian(0, 4, 32), "routes"),
-        (f"{MLP}.router.layer.weight", gaussian(0, 4, 32), "routes"),
-        (f"{MLP}.experts.gate_up_proj", gaussian(0, 2, 4, 32), "stack of experts"),
-        (f"{MLP}.input_linear.weight", gaussian(0, 2, 4, 32), "stack of experts"),
-        (f"{MLP}.A_log", gaussian(0, 4, 32), "not the weight of a linear layer"),
-        (f"{ATTENTION}.q_norm.weight", gaussian(0, 4, 32), "not the weight of a linear layer"),
-        (f"{ATTENTION}.relative_attention_bias.weight", gaussian(0, 4, 32), "not the weight"),
-        (f"{MLP}.down_proj.weight", gaussian(0, 32, 24), "a multiple of 16"),
-        (f"{MLP}.down_proj.weight", np.ones((4, 32)), "float64"),
-        ("visual.blocks.0.fc.weight", gaussian(0, 4, 32), "no part of the language model"),
-    ],
-)
-def test_what_is_left_is_copied_and_reported(tmp_path, name, weight, reason):
-    written = quantize(save_model(tmp_path / "source", WEIGHTS | {name: weight}), tmp_path / "new")
-    new = checkpoints.load(written.folder)
-    assert set(written.left) == {name, "model.embed_tokens.weight"}
-    assert reason in written.left[name]
-    assert_same_bytes(new[name], weight)
-    assert (name.removesuffix(".weight") in new.quantization["ignore"]) == name.endswith(".weight")
-
-
-def test_what_one_kernel_runs_keeps_one_format(tmp_path):
-    experts = {
-        f"layers.{layer}.experts.{index}.{part}.weight": gaussian(index, 4, 32)
-        for layer in range(2)
-        for index in range(2)
-        for part in ("w1", "w2", "w3")
-    }
-    experts["layers.1.experts.0.w2.weight"] = gaussian(0, 4, 24)
-    source = save_model(tmp_path / "source", WEIGHTS | experts)
-    written = quantize(source, tmp_path / "new", ignore=["*.k_proj", f"{MLP}.*"])
-    first_layer = [name.removesuffix(".weight") for name in experts if "layers.0" in name]
-    assert written.quantized == [*first_layer, f"{ATTENTION}.o_proj"]
-    assert not checkpoints.inspect(written.folder).findings
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
@@ -233,6 +224,14 @@ def test_a_weight_that_is_not_finite_is_named(tmp_path, value):
     [
         ({"quantization_config": {"quant_method": "awq"}}, {}, "quantised already"),
         ({"tensors": {"a.0.b.weight_scale": np.ones((1, 1), E4M3)}}, {}, r"it has a\.0\.b"),
+        ({"tensors": {"a.0.b.weight": np.ones((1, 16), E4M3)}}, {}, r"it has a\.0\.b"),
+        ({"text_config": {"quantization_config": {"bits": 4}}}, {}, "quantised already"),
+        ({"tensors": WEIGHTS | {f"{MLP}.up_proj.scale": np.ones(1, F32)}}, {}, "has a scale"),
+        (
+            {"tensors": {"h.0.c.weight": gaussian(0, 16, 48), "h.0.c.bias": gaussian(0, 48)}},
+            {},
+            "not the weight",
+        ),
         ({"model_type": "gpt2"}, {}, "no layer to quantise .*not the weight of a linear layer"),
         ({}, {"ignore": ["down_proj"]}, "'down_proj' matches no"),
         ({}, {"layout": "gguf"}, "layout is 'gguf'"),

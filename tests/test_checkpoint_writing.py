@@ -26,7 +26,7 @@ def test_shards_are_bounded_listed_and_hold_the_same(source, tmp_path):
         quantize(source, tmp_path / "a"),
         quantize(source, tmp_path / "b", shard_bytes=3000),
     )
-    assert whole.files == ["config.json", "model.safetensors"]
+    assert whole.files == ["config.json", "model.safetensors", "vocab.json"]
     index = json.loads((cut.folder / "model.safetensors.index.json").read_text())
     shards = {file.name: checkpoints.load(file) for file in cut.folder.glob("*.safetensors")}
     sizes = [sum(map(shard.nbytes_of, shard)) for shard in shards.values()]
@@ -38,8 +38,8 @@ def test_shards_are_bounded_listed_and_hold_the_same(source, tmp_path):
 
 
 def test_memory_is_bounded_by_a_shard(tmp_path):
-    weight = gaussian(0, 64, 512)
-    source = save_model(tmp_path / "source", {f"layers.{i}.fc.weight": weight for i in range(200)})
+    tensors = dict.fromkeys((f"layers.{i}.fc.weight" for i in range(200)), gaussian(0, 64, 512))
+    source = save_model(tmp_path / "source", tensors, num_hidden_layers=200)
     written, peak = with_peak(
         lambda: quantize(source, tmp_path / "new", recipe="modelopt", shard_bytes=200_000)
     )
@@ -56,6 +56,8 @@ def test_companions_are_carried_over_and_not_run(source, tmp_path):
         "additional_chat_templates/tools.jinja": b"{{ tools }}",
     }
     dropped = ["pytorch_model.bin", "pytorch_model.bin.index.json", "README.md", ".secret.json"]
+    dropped.append("params.json")  # which would send vLLM looking for Mistral's own weights
+    (source / "vocab.json").unlink()
     for name, data in (kept | dict.fromkeys(dropped, b"")).items():
         blob = tmp_path / name.replace("/", "-")  # as in the hub's cache
         blob.write_bytes(data)
@@ -73,6 +75,7 @@ def test_companions_are_carried_over_and_not_run(source, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_windows_saves_them_give_the_same_model(source, tmp_path, encoding):
     (source / "tokenizer_config.json").write_text('{\n"bos_token": "é"\n}', "utf-8")
+    (source / "tokenizer.model").write_bytes(b"\xff")
     clean = quantize(source, tmp_path / "clean")
     for file in list(source.iterdir()):
         if file.suffix == ".json":
@@ -81,28 +84,65 @@ def test_files_as_windows_saves_them_give_the_same_model(source, tmp_path, encod
     assert contents(quantize(source, tmp_path / "new").folder) == contents(clean.folder)
 
 
-def test_a_hub_model_is_fetched_with_its_tokenizer(source, tmp_path, monkeypatch):
-    snapshot = tmp_path / "models--someone--model" / "snapshots" / "main"
-    snapshot.mkdir(parents=True)
+class Hub:
+    """Has one model. Offline, it refuses if a wanted file is not cached, as the real one does."""
+
+    def __init__(self, source, snapshot):
+        self.source, self.snapshot, self.is_offline = source, snapshot, False
+
+    def download(self, _, allow_patterns):
+        for name, data in contents(self.source).items():
+            is_wanted = any(fnmatchcase(name, pattern) for pattern in allow_patterns)
+            if is_wanted and not (self.snapshot / name).exists():
+                if self.is_offline:
+                    raise OSError(f"{name} is not in the cache")
+                (self.snapshot / name).write_bytes(data)
+        return str(self.snapshot)
+
+
+@pytest.fixture
+def hub(source, tmp_path, monkeypatch):
+    hub = Hub(source, tmp_path / "models--someone--model" / "snapshots" / "main")
+    hub.snapshot.mkdir(parents=True)
+    (source / "vocab.json").unlink()
     for name in ("tokenizer.json", "LICENSE", "pytorch_model.bin"):
         (source / name).write_text("{}")
-
-    def download(_, allow_patterns):
-        for name, data in contents(source).items():
-            is_wanted = any(fnmatchcase(name, pattern) for pattern in allow_patterns)
-            if is_wanted and not (snapshot / name).exists():
-                (snapshot / name).write_bytes(data)
-        return str(snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.download)
     monkeypatch.chdir(tmp_path)
-    for target in (snapshot / "new", snapshot.parent / "new"):
+    return hub
+
+
+def test_a_hub_model_is_fetched_with_its_tokenizer(hub):
+    for target in (hub.snapshot / "new", hub.snapshot.parent / "new"):
         with pytest.raises(ValueError, match="choose a folder elsewhere"):
             quantize("someone/model", target)
-    assert os.listdir(snapshot) == ["config.json"]
-    files = quantize("someone/model", "someone/model/nvfp4").files
-    assert files == ["LICENSE", "config.json", "model.safetensors", "tokenizer.json"]
-    assert not (snapshot / "pytorch_model.bin").exists()
+    assert os.listdir(hub.snapshot) == ["config.json"]
+    written = quantize("someone/model", "someone/model/nvfp4")
+    assert written.files == ["LICENSE", "config.json", "model.safetensors", "tokenizer.json"]
+    assert written.warnings == []
+    assert not (hub.snapshot / "pytorch_model.bin").exists()
+
+
+def test_offline_the_files_that_generate_fetched_are_enough(hub):
+    hub.download("", ["config.json", "model.safetensors", "tokenizer.json"])
+    hub.is_offline = True
+    written = quantize("someone/model", "new")
+    assert written.files == ["config.json", "model.safetensors", "tokenizer.json"]
+    assert "only the cached files" in written.warnings[0]
+
+
+def test_offline_a_tokenizer_that_was_never_fetched_is_an_error(hub):
+    hub.download("", ["config.json", "model.safetensors"])
+    hub.is_offline = True
+    with pytest.raises(ValueError, match="the tokenizer of someone/model is not in the cache"):
+        quantize("someone/model", "new")
+    assert not os.path.exists("new")
+
+
+def test_a_model_without_a_tokenizer_is_not_written_in_silence(source, tmp_path):
+    (source / "vocab.json").rename(source / "tokenizer_config.json")
+    (warning,) = quantize(source, tmp_path / "new").warnings
+    assert "no tokenizer was found" in warning
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from .. import arrays, nvfp4, reference, testing
 from ..arrays import FLOATS
 from ..reference.floats import F32
 from ..testing.operands import is_real
-from . import numpy_files
+from . import experts, numpy_files
 from .checkpoint import Checkpoint, Progress
 from .files import CheckpointError
 from .folders import load
@@ -33,9 +33,12 @@ class Comparison:
     different: dict[str, testing.Report] = field(default_factory=dict)
     errors: dict[str, float | None] = field(default_factory=dict)
     """Relative L2, for each tensor that differs. None unless both are floats of one shape."""
+    close: dict[str, float] = field(default_factory=dict)
+    """Relative L2, for each tensor whose bytes differ but whose values are within the tolerance."""
 
     @property
     def equal(self) -> bool:
+        """Within the tolerance, if one was given."""
         return not (self.different or self.only_actual or self.only_expected)
 
     def __bool__(self) -> bool:
@@ -46,19 +49,32 @@ class _Entry(NamedTuple):
     read: Callable[[], _Value]
     layout: Layout | None = None
     """Of an NVFP4 layer's weight or input scale."""
+    matrices: dict[str, "_Entry"] | None = None
+    """Of a stack of experts."""
 
 
 def compare(
     actual: str | os.PathLike[str],
     expected: str | os.PathLike[str],
     *,
+    tolerance: float | None = None,
     progress: Progress = lambda done, total: None,
 ) -> Comparison:
     """Each side is a .safetensors, .npy or .npz file, a model's folder, or a model on the hub.
 
     An NVFP4 layer counts as one tensor, MODULE.weight, in either vendor's layout.
+
+    tolerance: the relative L2 error that each tensor of floats may have, whatever its format.
+        Without one, the bytes must be the same.
     """
+    if tolerance is not None:
+        tolerance = arrays.real("checkpoints.compare: tolerance", tolerance)
+        if tolerance < 0:
+            raise ValueError(
+                f"checkpoints.compare: tolerance is {tolerance}; it cannot be negative"
+            )
     ours, theirs = _entries(actual), _entries(expected)
+    ours, theirs = _cut_like(ours, theirs), _cut_like(theirs, ours)
     if len(ours) == len(theirs) == 1 and numpy_files.UNNAMED in ours | theirs:
         name = next(iter(theirs if numpy_files.UNNAMED in ours else ours))
         ours, theirs = (dict.fromkeys([name], *each.values()) for each in (ours, theirs))
@@ -74,7 +90,11 @@ def compare(
         if report.equal:
             found.same.append(name)
         else:
-            found.different[name], found.errors[name] = report, _relative_error(*pair)
+            relative = _relative_error(*pair)
+            if tolerance is not None and relative is not None and relative <= tolerance:
+                found.close[name] = relative
+            else:
+                found.different[name], found.errors[name] = report, relative
         progress(done, len(shared))
     return found
 
@@ -85,6 +105,9 @@ def _entries(source: str | os.PathLike[str]) -> dict[str, _Entry]:
         return {name: _Entry(read) for name, read in numpy_files.readers(path).items()}
     checkpoint = load(source)
     entries = {name: _Entry(partial(checkpoint.__getitem__, name)) for name in checkpoint}
+    for stack, parts in experts.unstacked(checkpoint).items():
+        matrices = {name: _Entry(partial(part.view, checkpoint)) for name, part in parts.items()}
+        entries[stack] = entries[stack]._replace(matrices=matrices)
     for module, layout in checkpoint.nvfp4_modules().items():
         for part in layout.parts(module):
             entries.pop(part, None)
@@ -92,6 +115,16 @@ def _entries(source: str | os.PathLike[str]) -> dict[str, _Entry]:
         if entry := entries.pop(f"{module}.{layout.input_scale}", None):
             entries[f"{module}.{MODELOPT.input_scale}"] = entry._replace(layout=layout)
     return entries
+
+
+def _cut_like(entries: dict[str, _Entry], others: dict[str, _Entry]) -> dict[str, _Entry]:
+    """Cuts the stacks whose experts the other side has one by one."""
+    cut = dict(entries)
+    for name, entry in entries.items():
+        if entry.matrices and name not in others and not others.keys().isdisjoint(entry.matrices):
+            del cut[name]
+            cut |= entry.matrices
+    return cut
 
 
 def _layer(checkpoint: Checkpoint, module: str, layout: Layout) -> _Nvfp4:

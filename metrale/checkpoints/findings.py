@@ -10,14 +10,17 @@ from .. import nvfp4
 from ..reference.floats import E4M3_LARGEST, E4M3_LEAST_NORMAL, E4M3_VALUES
 from .checkpoint import Checkpoint, OtherFormatError
 from .files import CheckpointError
-from .layers import largest_magnitude
-from .layouts import COMPRESSED_TENSORS, CONFIG, SCALES, Layout
+from .formats import FLOAT_DTYPES
+from .layers import is_calibration, largest_magnitude
+from .layouts import LAYOUTS, SCALES, Layout
 
-_SIGNED_FLOATS = ("BF16", "F16", "F32", "F64", "F8_E4M3", "F8_E5M2")
+_SIGNED_FLOATS = (*FLOAT_DTYPES, "F8_E4M3", "F8_E5M2")
 _MAGNITUDES = 0x7777777777777777  # of a block's 16 codes
 _TWO_OR_MORE = 0x4444444444444444
 _LEAST_PILE_BLOCKS, _LEAST_PILE_SHARE = 16, 0.01
 _LARGEST_LIKELY_WEIGHT = 1e4  # an inverted global scale gives 2688^2 / amax
+_LIKELY_INPUT_AMAX = 1e-12, 1e6
+_LEAST_SUBNORMAL_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -35,18 +38,33 @@ def in_values(checkpoint: Checkpoint, name: str) -> Iterator[Finding]:
             yield Finding("not-finite", f"{name} holds {largest}")
 
 
-def in_layer(checkpoint: Checkpoint, module: str) -> Iterator[Finding]:
+def in_module(checkpoint: Checkpoint, module: str, codes: str | None) -> Iterator[Finding]:
+    """codes: the module's tensor of codes, if that is not in one of the two layouts."""
     try:
-        weight = checkpoint.weight(module)
-    except OtherFormatError as error:
-        scales = f"{module}.{SCALES}"
-        if scales in checkpoint and checkpoint.dtype_of(scales) == "F8_E4M3":  # as only NVFP4's are
-            yield Finding("unusable", str(error))
+        weight = checkpoint.weight(module, copy=False)
     except CheckpointError as error:
-        yield Finding("unusable", str(error))
+        yield _refused(checkpoint, module, codes, error)
     else:
         if isinstance(weight, nvfp4.Tensor) and weight.scales.size:
             yield from _in_scales(module, weight)
+
+
+def _refused(
+    checkpoint: Checkpoint, module: str, codes: str | None, error: CheckpointError
+) -> Finding:
+    """Tells a broken layer from one in a format that is not understood."""
+    if not codes:
+        return Finding("format" if isinstance(error, OtherFormatError) else "unusable", str(error))
+    fields, dtype = checkpoint.fields(module), checkpoint.dtype_of(codes)
+    has_nvfp4_part = any(layout.global_scale in fields for layout in LAYOUTS.values())
+    has_nvfp4_part |= SCALES in fields and checkpoint.dtype_of(fields[SCALES]) == "F8_E4M3"
+    if has_nvfp4_part and codes != module:  # a bare stack may be in another orientation
+        return Finding("unusable", str(error))
+    if all(
+        name == codes or name.endswith("bias") or is_calibration(name) for name in fields.values()
+    ):
+        return Finding("unusable", f"{codes} holds {dtype} codes, but has no scales")
+    return Finding("format", f"{codes} holds {dtype} codes in a format that was not checked")
 
 
 def _in_scales(module: str, weight: nvfp4.Tensor) -> Iterator[Finding]:
@@ -63,10 +81,14 @@ def _in_scales(module: str, weight: nvfp4.Tensor) -> Iterator[Finding]:
     if not is_used.any():
         yield Finding("zero", f"{module}: every code is zero")
     is_starved = (weight.scales <= E4M3_LEAST_NORMAL) & ((codes & _TWO_OR_MORE) == 0)
-    if (weight.global_scale != 1).any():  # without one, subnormal scales are usual
-        is_starved |= weight.scales < E4M3_LEAST_NORMAL
+    is_subnormal = weight.scales < E4M3_LEAST_NORMAL
+    if (weight.global_scale != 1).any():  # without one, they say nothing of the amax
+        is_starved |= is_subnormal
+    subnormal = int((is_subnormal & is_used & (weight.scales > 0)).sum())
     if (starved := int((is_starved & is_used).sum())) > is_used.sum() / 2:
         yield Finding("underflow", some(starved, "a scale near E4M3's least, and so few bits"))
+    elif subnormal > _LEAST_SUBNORMAL_SHARE * is_used.sum():
+        yield Finding("subnormal", some(subnormal, "a subnormal scale, which Marlin takes for 0"))
     # The block that holds the amax has 448 by design. Only clipping piles blocks up there.
     *below, top = counts[-3:]
     if top > max(sum(below), _LEAST_PILE_BLOCKS, _LEAST_PILE_SHARE * blocks):
@@ -97,23 +119,23 @@ def in_fused(
             yield Finding("fused", f"parts that are fused differ: {listed}")
 
 
-def in_input_scale(checkpoint: Checkpoint, name: str) -> Iterator[Finding]:
-    if name in checkpoint and (checkpoint[name] <= 0).any():
+def in_input_scale(checkpoint: Checkpoint, module: str, layout: Layout) -> Iterator[Finding]:
+    if (name := f"{module}.{layout.input_scale}") not in checkpoint:
+        return
+    dtype, shape = checkpoint.dtype_of(name), checkpoint.shape_of(name)
+    if dtype not in FLOAT_DTYPES or math.prod(shape) != 1:
+        yield Finding("input-scale", f"{name} is {dtype} of shape {shape}; it must be one float")
+    elif (scale := float(checkpoint[name].flat[0])) <= 0:
         yield Finding("zero", f"{name} is not positive; the layer was never calibrated")
-
-
-def in_config(checkpoint: Checkpoint, layouts: list[str]) -> Iterator[Finding]:
-    method = checkpoint.quantization.get("quant_method")  # some servers spell it modelopt_fp4
-    if len(layouts) > 1:
-        yield Finding("config", f"the layers are in two layouts: {' and '.join(layouts)}")
-    elif layouts and method and not str(method).replace("_", "-").startswith(layouts[0]):
-        yield Finding("config", f"{CONFIG} says {method}, but the layout is {layouts[0]}")
-    elif layouts == [COMPRESSED_TENSORS.name] and checkpoint.config and not method:
-        # ModelOpt may keep its description in a file of its own.
-        yield Finding("config", f"{CONFIG} has no quantization_config, which loaders need")
+    elif math.isfinite(scale):  # any other is flagged as not finite
+        amax = 6 * 448 * (1 / scale if layout.divides else scale)
+        if not _LIKELY_INPUT_AMAX[0] < amax < _LIKELY_INPUT_AMAX[1]:
+            cause = "it may be inverted, or never have been set"
+            yield Finding("input-scale", f"{name} is for inputs of up to {amax:.3g}; {cause}")
 
 
 def _number(checkpoint: Checkpoint, name: str) -> str:
     if name not in checkpoint:
         return "missing"
-    return str(checkpoint[name].flat[0]) if checkpoint[name].size == 1 else "not one number"
+    is_number = checkpoint.dtype_of(name) in FLOAT_DTYPES and checkpoint[name].size == 1
+    return str(checkpoint[name].flat[0]) if is_number else "not one number"

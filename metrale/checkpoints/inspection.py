@@ -3,13 +3,18 @@
 import math
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from . import findings
 from .checkpoint import Checkpoint, Progress
+from .disagreements import in_settings
+from .files import CheckpointError
 from .findings import Finding
-from .folders import load
-from .layers import fused_groups, in_order, kind_of
-from .layouts import Layout
+from .folders import folder_with, load, settings
+from .formats import other_codes
+from .fusion import known_groups
+from .layers import in_order, kind_of
+from .layouts import MODELOPT_CONFIG, Layout
 
 
 @dataclass
@@ -48,11 +53,13 @@ def inspect(
     input_scales = [f"{module}.{layout.input_scale}" for module, layout in layouts.items()]
     vendors = sorted({layout.name for layout in layouts.values()})
 
+    codes = other_codes(checkpoint)
+
     checks = [  # generators, which read nothing until they are run
-        findings.in_config(checkpoint, vendors),
-        *(findings.in_layer(checkpoint, module) for module in modules),
-        *(findings.in_fused(checkpoint, group, layouts) for group in fused_groups(modules)),
-        *(findings.in_input_scale(checkpoint, name) for name in input_scales),
+        in_settings(checkpoint, layouts, _modelopt_file(source)),
+        *(findings.in_module(checkpoint, m, codes.get(m)) for m in in_order({*modules, *codes})),
+        *(findings.in_fused(checkpoint, group, layouts) for group in known_groups(modules)),
+        *(findings.in_input_scale(checkpoint, *layer) for layer in layouts.items()),
         *(findings.in_values(checkpoint, name) for name in others),
     ]
     found: list[Finding] = []
@@ -70,6 +77,14 @@ def inspect(
         kinds=kinds,
         findings=found,
     )
+
+
+def _modelopt_file(source: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        folder = folder_with(source, MODELOPT_CONFIG)
+    except CheckpointError:  # offline, the cache has only what was needed so far
+        return {}
+    return settings(folder, MODELOPT_CONFIG)[MODELOPT_CONFIG]
 
 
 def _kinds(checkpoint: Checkpoint, layouts: dict[str, Layout], others: list[str]) -> list[Kind]:

@@ -8,7 +8,6 @@ import numpy as np
 from .. import nvfp4
 from ..reference.floats import E4M3, F32
 from ..reference.nvfp4 import BLOCK
-from .layers import OTHER_TOWER
 
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
@@ -26,7 +25,7 @@ class Layout(NamedTuple):
     divides: bool
     global_scale_shape: tuple[int, ...]
     describe: Callable[[dict[str, Any], list[str]], JsonFiles]
-    """From config.json and the modules that are not quantised to the files that say so."""
+    """From config.json and the ignore list to the files that say so."""
 
     def parts(self, module: str) -> list[str]:
         return [f"{module}.{field}" for field in self.fields]
@@ -63,8 +62,6 @@ def _describe_for_modelopt(config: dict[str, Any], ignored: list[str]) -> JsonFi
 
 def _describe_for_compressed_tensors(config: dict[str, Any], ignored: list[str]) -> JsonFiles:
     """That library's scheme NVFP4A16."""
-    if any(map(OTHER_TOWER.match, ignored)):  # transformers renames those as it loads them
-        ignored = [*ignored, f"re:{OTHER_TOWER.pattern}"]
     packing = {"format": "nvfp4-pack-quantized"}
     scaling = {"strategy": "tensor_group", "symmetric": True, "scale_dtype": "torch.float8_e4m3fn"}
     group = {"targets": ["Linear"], "weights": _WEIGHTS | scaling, "input_activations": None}

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,13 +12,18 @@ from .. import arrays, nvfp4
 from ..arrays import Device
 from ..drafts import drafted
 from ..nvfp4.quantization import checked_rule
-from . import experts
+from ..reference.floats import E4M3_LEAST_NORMAL
+from ..reference.nvfp4 import BLOCK
 from .checkpoint import Checkpoint, Progress
 from .files import CheckpointError
 from .folders import folder_with, load, settings
-from .layers import fused_groups, in_order, largest_magnitude
-from .layouts import CONFIG, LAYOUTS, MODELOPT_CONFIG, Layout
-from .selection import STACKED, select
+from .formats import other_codes
+from .ignore_list import ignore_list
+from .layers import in_order, largest_magnitude
+from .layouts import COMPRESSED_TENSORS, CONFIG, LAYOUTS, MODELOPT, MODELOPT_CONFIG, Layout
+from .places import experts_of, is_llama4, text_settings
+from .roles import STACKED
+from .selection import Selection, select
 from .writing import copy_companions, folder_with_companions, new_folder, write_json, write_shards
 
 _QUANTIZED_ENDINGS = (".weight_scale", ".weight_scale_inv", ".weight_packed", ".qweight")
@@ -31,6 +36,7 @@ class Written:
 
     folder: Path
     files: list[str]
+    layout: str
     quantized: list[str]
     """The modules that are now NVFP4."""
     left: dict[str, str]
@@ -47,7 +53,7 @@ def quantize(
     source: str | os.PathLike[str],
     target: str | os.PathLike[str],
     *,
-    layout: str = "compressed-tensors",
+    layout: str | None = None,
     recipe: str = "search",
     ignore: Sequence[str] = (),
     shard_bytes: int = 10**9,
@@ -56,13 +62,13 @@ def quantize(
 ) -> Written:
     """Write a model, from a folder or the hub, to a new folder with NVFP4 weights (W4A16).
 
-    layout: "compressed-tensors" or "modelopt".
+    layout: "compressed-tensors" or "modelopt". By default the first, unless experts are quantised.
     recipe: as for `nvfp4.quantize`. The layout's own name gives that vendor's bytes.
     ignore: patterns such as "*.down_proj", of modules to leave as they are.
     shard_bytes: the size of a file, which also bounds the memory that is used.
     """
     prefix = "checkpoints.quantize: "
-    if layout not in LAYOUTS:
+    if layout is not None and layout not in LAYOUTS:
         raise ValueError(f"{prefix}layout is {layout!r}; it must be one of {tuple(LAYOUTS)}")
     checked_rule(prefix, recipe, None, None, None)
     shard_bytes = arrays.integer(f"{prefix}shard_bytes", shard_bytes, 1, 1 << 62)
@@ -71,20 +77,26 @@ def quantize(
     source_folder = _unquantized_model(source)  # these two before any weight is downloaded
     folder = new_folder(target, source_folder)
     checkpoint = load(source)
-    if found := next((name for name in checkpoint if name.endswith(_QUANTIZED_ENDINGS)), None):
+    scales = (name for name in checkpoint if name.endswith(_QUANTIZED_ENDINGS))
+    if found := next(scales, None) or min(other_codes(checkpoint).values(), default=None):
         raise CheckpointError(f"{source} is quantised already: it has {found}")
-    modules, left = select(checkpoint, [ignore] if isinstance(ignore, str) else ignore)
+    selection = select(checkpoint, [ignore] if isinstance(ignore, str) else ignore)
+    modules, left = selection.modules, selection.left
     if not modules:
         reasons = "; ".join(dict.fromkeys(left.values())) or "it has no matrix"
         raise CheckpointError(f"{source} has no layer to quantise ({reasons})")
+    for module in {*modules} & {*checkpoint.modules()}:
+        checkpoint.weight(module, copy=False)  # refuses one beside a scale or an adapter
 
-    at_risk = experts.at_risk(modules, LAYOUTS[layout])
-    unscaled = [] if recipe in (layout, "single-level") else at_risk
-    experts.require_fit(checkpoint, unscaled, recipe)
+    # transformers drops the global scales of experts in compressed-tensors' layout, and gives no
+    # error. It refuses ModelOpt's layout, which the servers read as well.
+    has_experts = any(map(experts_of, modules))
+    is_at_risk = has_experts and recipe != COMPRESSED_TENSORS.name
+    chosen = LAYOUTS[layout] if layout else MODELOPT if is_at_risk else COMPRESSED_TENSORS
 
-    companions = folder_with_companions(source)
-    tensors = _converted(checkpoint, modules, {*unscaled}, LAYOUTS[layout], recipe, site, progress)
-    descriptions = LAYOUTS[layout].describe(checkpoint.config, _ignored(left))
+    companions, warnings = folder_with_companions(source)
+    tensors = _converted(checkpoint, selection, chosen, recipe, site, progress)
+    descriptions = chosen.describe(checkpoint.config, ignore_list(selection, chosen))
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with drafted(folder) as draft:
@@ -96,21 +108,14 @@ def quantize(
     except OSError as error:
         raise OSError(f"cannot write {target}: {error}") from error
 
-    sizes = {name: math.prod(checkpoint.shape_of(name)) for name in checkpoint}
-    total, warnings = sum(sizes.values()), []
-    if (stacked := sum(sizes[n] for n, why in left.items() if why == STACKED) / total) > 0.01:
-        warnings.append(
-            f"{stacked:.0%} of this model is NOT quantised: its experts or convolutions have over "
-            "two dimensions, and the layouts hold only matrices."
-        )
-    if at_risk and recipe == layout:
-        warnings.append(
-            "transformers 5.27 drops the global scales of experts, and so gives wrong results for "
-            "this recipe's bytes, as for the vendor's own. The default recipe avoids that."
-        )
+    sizes = {name: math.prod(part.shape) for name, part in selection.parts.items()}
+    total = sum(sizes.values())
+    stacked = sum(sizes[name] for name, why in left.items() if why == STACKED) / total
+    warnings += _warnings(checkpoint, chosen, stacked, has_experts)
     return Written(
         folder=folder,
         files=sorted(os.listdir(folder)),
+        layout=chosen.name,
         quantized=modules,
         left=left,
         quantized_share=sum(sizes[f"{m}.weight"] for m in modules) / total,
@@ -125,48 +130,76 @@ def _unquantized_model(source: str | os.PathLike[str]) -> Path:
     config, modelopt_config = settings(folder, CONFIG, MODELOPT_CONFIG).values()
     if not config:
         raise CheckpointError(f"{source} has no {CONFIG}, so it is no model's folder")
-    if config.get("quantization_config") or modelopt_config:
+    if text_settings(config).get("quantization_config") or modelopt_config:
         raise CheckpointError(f"{source} is quantised already; start from the original model")
     return folder
 
 
-def _ignored(left: dict[str, str]) -> list[str]:
-    """A loader takes every other linear layer for NVFP4, also a tied head that no file holds."""
-    modules = (name.removesuffix(".weight") for name in left if name.endswith(".weight"))
-    return in_order({"lm_head", *modules})
+def _warnings(
+    checkpoint: Checkpoint, layout: Layout, stacked_share: float, has_experts: bool
+) -> Iterator[str]:
+    if stacked_share > 0.01:
+        yield (
+            f"{stacked_share:.0%} of this model is NOT quantised: it has convolutions, or stacked "
+            "experts that loaders do not read one by one, and the layouts hold only matrices."
+        )
+    if has_experts and is_llama4(checkpoint.config):
+        yield (
+            "vLLM's Marlin kernel (0.25 and 0.36) applies Llama 4's routing weights twice, to any "
+            "NVFP4 experts, with no error. For vLLM, ignore '*.experts.*'."
+        )
+    elif has_experts and layout is COMPRESSED_TENSORS:
+        yield (
+            "transformers 5.27 runs experts in this layout wrongly, with no error, as it does the "
+            "vendor's own. Give this model only to vLLM, SGLang or metrale."
+        )
 
 
 def _converted(
     checkpoint: Checkpoint,
-    modules: list[str],
-    unscaled: Collection[str],
+    selection: Selection,
     layout: Layout,
     recipe: str,
     device: Device,
     progress: Progress,
 ) -> Iterator[dict[str, np.ndarray]]:
     """The new checkpoint's tensors. The parts of a layer come together."""
-    for name in in_order(checkpoint.keys() - {f"{module}.weight" for module in modules}):
-        yield {name: checkpoint[name]}
+    parts, modules = selection.parts, selection.modules
+    for name in in_order(parts.keys() - {f"{module}.weight" for module in modules}):
+        yield {name: parts[name].view(checkpoint)}
     done = 0
-    for group in fused_groups(modules):
-        amax = _shared_amax(checkpoint, group, recipe, layout)
-        for module in group:
-            source = arrays.moved(checkpoint[f"{module}.weight"], device)
-            scaling = {"global_scale": 1} if module in unscaled else {"amax": amax}
-            weight = nvfp4.quantize(source, recipe=recipe, **scaling)
-            yield layout.tensors(module, weight.to("cpu"))
+    for group in selection.groups:
+        sources = {module: parts[f"{module}.weight"].view(checkpoint) for module in group}
+        amax = _shared_amax(sources, recipe, layout)
+        for module, source in sources.items():
+            weight = nvfp4.quantize(arrays.moved(source, device), recipe=recipe, amax=amax)
+            weight = weight.to("cpu")
+            if recipe == "search":  # the other recipes promise another library's bytes
+                _raise_subnormal_scales(weight, source)
+            yield layout.tensors(module, weight)
             progress(done := done + 1, len(modules))
 
 
-def _shared_amax(
-    checkpoint: Checkpoint, group: list[str], recipe: str, layout: Layout
-) -> float | None:
-    largest = {module: largest_magnitude(checkpoint[f"{module}.weight"]) for module in group}
+def _shared_amax(sources: dict[str, np.ndarray], recipe: str, layout: Layout) -> float | None:
+    largest = {module: largest_magnitude(source) for module, source in sources.items()}
     for module, amax in largest.items():
         if not math.isfinite(amax):
             raise CheckpointError(f"{module}.weight holds {amax}, which NVFP4 cannot")
     if recipe == "single-level":
         return None
     is_inverted = checked_rule("", recipe, None, None, None).divides != layout.divides
-    return max(*largest.values(), _LEAST_INVERTIBLE_AMAX if is_inverted else 0)
+    amax = max(largest.values())
+    needs_floor = is_inverted or (recipe == "search" and amax > 0)
+    return max(amax, _LEAST_INVERTIBLE_AMAX if needs_floor else 0)
+
+
+def _raise_subnormal_scales(weight: nvfp4.Tensor, source: np.ndarray) -> None:
+    """Marlin's kernels take a subnormal scale for 0, so such blocks get the least normal one."""
+    codes = weight.codes.reshape(*weight.scales.shape, BLOCK // 2)
+    low = weight.scales < E4M3_LEAST_NORMAL
+    low[low] = (codes[low] & 0x77).any(axis=-1)  # a block of zeros may have any scale
+    if low.any():
+        blocks = source.reshape(*low.shape, BLOCK)[low]
+        # That recipe has no subnormal scales.
+        raised = nvfp4.quantize(blocks, recipe="torchao", global_scale=weight.global_scale)
+        codes[low], weight.scales[low] = raised.codes, raised.scales[:, 0]

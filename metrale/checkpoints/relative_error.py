@@ -22,12 +22,16 @@ class RelativeError:
 
     @np.errstate(all="ignore")
     def add(self, actual: np.ndarray, expected: np.ndarray) -> None:
-        expected = expected.astype(float).ravel()
-        difference = actual.astype(float).ravel() - expected
+        actual, expected = actual.astype(float).ravel(), expected.astype(float).ravel()
+        difference = actual - expected
+        if not (is_finite := np.isfinite(expected)).all():  # what both sides have is no error
+            is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+            difference[is_same] = expected[~is_finite] = 0
         self.count += 1
         self.wrong += float(difference @ difference)
         self.whole += float(expected @ expected)
 
     @property
     def relative(self) -> float:
-        return (self.wrong / self.whole) ** 0.5 if self.whole else self.wrong
+        """Infinite if only zeros were expected, and something else was found."""
+        return (self.wrong / self.whole) ** 0.5 if self.whole else self.wrong and math.inf

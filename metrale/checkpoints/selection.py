@@ -3,53 +3,101 @@
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
+from . import experts
 from .checkpoint import Checkpoint
-from .layers import EXPERTS, OTHER_TOWER, fused_name, in_order, is_lookup_table, why_unfit
+from .experts import Part
+from .fusion import possible_groups
+from .layers import in_order, why_unfit
+from .places import experts_of, is_llama4
+from .roles import DOUBTFUL, Roles
 
-STACKED = "it is a stack of experts or a convolution; the layouts hold matrices"
+_BOUND = "it must have the format of another matrix that is left"
+_READ_AS_FLOATS = "servers read it only as floats"
 
-_IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
-_ROUTER = re.compile(r"router|\.(gate|shared_expert_gate)$")
-_FAMILIES_STORED_TRANSPOSED = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt")
+# Servers fold the first into the attention kernel, and give the others no quantised form.
+_FLOAT_MODULES = re.compile(r"\.kv_b_proj$|\.(indexer|compressor)\.")
+# SGLang reorders the rows of these by name, and would miss their codes or their scales.
+_LLAMA4_ROTARY = re.compile(r"\.[qk]_proj$")
 
 
-def select(checkpoint: Checkpoint, ignore: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """The modules to quantise, and the reason for each tensor of 2 or more dimensions left."""
-    matrices = [name for name in in_order(checkpoint) if len(checkpoint.shape_of(name)) > 1]
-    modules = {name: name.removesuffix(".weight") for name in matrices}
+class Selection(NamedTuple):
+    parts: dict[str, Part]
+    """Every tensor of the new checkpoint, before it is quantised."""
+    roles: Roles
+    groups: list[list[str]]
+    """The modules to quantise, in groups that share a global scale."""
+    left: dict[str, str]
+    """The reason for each other tensor of two or more dimensions."""
+
+    @property
+    def modules(self) -> list[str]:
+        return in_order(module for group in self.groups for module in group)
+
+
+def select(checkpoint: Checkpoint, ignore: Sequence[str]) -> Selection:
+    stored = experts.as_stored(checkpoint)
+    # Loaders want all of the language model's experts stacked, or all one by one.
+    roles, cut = _roles(checkpoint, stored), dict(stored)
+    for stack, matrices in experts.unstacked(checkpoint).items():
+        if roles.is_in_language_model(stack):
+            del cut[stack]
+            cut |= matrices
+    names = [name for name, part in (stored | cut).items() if len(part.shape) > 1]
     for pattern in ignore:
-        if not any(fnmatchcase(module, pattern) for module in modules.values()):
+        if not any(_matches(name, [pattern]) for name in names):
             raise ValueError(f"the pattern to ignore {pattern!r} matches no module's whole name")
-    left = {name: why for name in matrices if (why := _why_left(checkpoint, name, ignore))}
-    spoiled = {_format_group(modules[name]) for name in left}
-    for name, module in modules.items():
-        if name not in left and _format_group(module) in spoiled:
-            left[name] = "it must have the format of another matrix that is left"
-    return [module for name, module in modules.items() if name not in left], left
+
+    chosen = _select(checkpoint, cut, ignore)
+    # transformers expects Llama 4's experts one by one in any quantised model.
+    if cut == stored or is_llama4(checkpoint.config) or any(map(experts_of, chosen.modules)):
+        return chosen
+    reasons = {cut[name].stored: why for name, why in chosen.left.items()}
+    return chosen._replace(parts=stored, roles=roles, left=reasons)
 
 
-def _why_left(checkpoint: Checkpoint, name: str, ignore: Sequence[str]) -> str | None:
-    module = name.removesuffix(".weight")
-    if any(fnmatchcase(module, pattern) for pattern in ignore):
-        return "it was to be ignored"
-    if is_lookup_table(module):
-        return "it is an embedding"
-    if not _IN_A_LAYER.search(name):
-        return "it is outside the numbered layers, as a head is"
-    if _ROUTER.search(module):
-        return "it routes between experts"
-    if OTHER_TOWER.match(module):
-        return "it is no part of the language model"
-    if len(checkpoint.shape_of(name)) > 2:
-        return STACKED
-    is_transposed = checkpoint.config.get("model_type") in _FAMILIES_STORED_TRANSPOSED
-    if module == name or module.endswith(("norm", "_bias")) or is_transposed:
-        return "it is not the weight of a linear layer"
-    return why_unfit(checkpoint[name])
+def _select(checkpoint: Checkpoint, parts: dict[str, Part], ignore: Sequence[str]) -> Selection:
+    roles = _roles(checkpoint, parts)
+    matrices = [name for name in in_order(parts) if len(parts[name].shape) > 1]
+    left = {name: why for name in matrices if (why := roles.why_not_linear(name))}
+    left |= {n: _READ_AS_FLOATS for n in matrices if n not in left and _is_read_as_floats(n)}
+    linear = {
+        n.removesuffix(".weight"): parts[n].shape
+        for n in matrices
+        if left.get(n) in (None, DOUBTFUL)
+    }
+    for name in matrices:
+        if _matches(name, ignore) or _matches(parts[name].stored, ignore):
+            left[name] = "it was to be ignored"
+        elif name not in left and (why := _why_unfit(checkpoint, name, parts[name])):
+            left[name] = why
+
+    # One kernel runs the parts of a fused matrix, and one all experts of a layer.
+    holders = set(filter(None, map(experts_of, left)))
+    groups = []
+    for group in possible_groups(linear):
+        names = [f"{module}.weight" for module in group]
+        if any(name in left or experts_of(name) in holders for name in names):
+            left |= {name: _BOUND for name in names if name not in left}
+        else:
+            groups.append(group)
+    return Selection(parts, roles, groups, {name: left[name] for name in matrices if name in left})
 
 
-def _format_group(module: str) -> str:
-    """One kernel runs all experts of a layer, and one the parts of a fused matrix."""
-    layer, experts, _ = module.partition(EXPERTS)
-    return layer + experts if experts else fused_name(module)
+def _roles(checkpoint: Checkpoint, parts: dict[str, Part]) -> Roles:
+    return Roles({name: part.shape for name, part in parts.items()}, checkpoint.config)
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name.removesuffix(".weight"), pattern) for pattern in patterns)
+
+
+def _is_read_as_floats(name: str) -> bool:
+    return bool(_FLOAT_MODULES.search(name.removesuffix(".weight")))
+
+
+def _why_unfit(checkpoint: Checkpoint, name: str, part: Part) -> str | None:
+    if is_llama4(checkpoint.config) and _LLAMA4_ROTARY.search(name.removesuffix(".weight")):
+        return _READ_AS_FLOATS
+    return why_unfit(part.view(checkpoint))

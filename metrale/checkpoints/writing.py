@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..drafts import write_tensors
-from .files import read_text, require_file
+from .files import CheckpointError, read_text, require_file
 from .folders import INDEX, SINGLE, folder_with
 from .layouts import CONFIG
 
@@ -28,6 +28,8 @@ _TEXT_FILES = (
 _LEGAL = ("licen[cs]e*", "notice*")
 _COMPANIONS = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", *_LEGAL)
 _TEMPLATES = "additional_chat_templates"
+_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken")
+_OF_OTHER_WEIGHTS = (CONFIG, "*.index.json", "params.json", "adapter_config.json")
 
 
 def new_folder(target: str | os.PathLike[str], source: Path) -> Path:
@@ -79,8 +81,19 @@ def write_json(file: Path, value: dict[str, Any]) -> None:
     file.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def folder_with_companions(source: str | os.PathLike[str]) -> Path:
-    return folder_with(source, *_COMPANIONS, *map(str.upper, _LEGAL))  # the hub minds the case
+def folder_with_companions(source: str | os.PathLike[str]) -> tuple[Path, list[str]]:
+    """The folder to copy them from, and warnings of what it lacks."""
+    patterns = *_COMPANIONS, *map(str.upper, _LEGAL), f"{_TEMPLATES}/*"  # the hub minds the case
+    try:
+        folder, failure = folder_with(source, *patterns), None
+    except CheckpointError as error:  # offline, the cache has only what was needed so far
+        folder, failure = folder_with(source, CONFIG), error
+    if not any(_is_any(file.name.lower(), _VOCABULARIES) for file in folder.glob("[!.]*")):
+        if failure:
+            raise CheckpointError(f"the tokenizer of {source} is not in the cache: {failure}")
+        return folder, [f"no tokenizer was found for {source}, so the new model has none."]
+    lacking = f"only the cached files of {source} were copied; its licence may be missing."
+    return folder, [lacking] if failure else []
 
 
 def copy_companions(folder: Path, target: Path) -> None:
@@ -93,9 +106,12 @@ def copy_companions(folder: Path, target: Path) -> None:
             shutil.copytree(file, target / name)
         elif _is_companion(name) and not file.is_dir():
             require_file(file)
-            shutil.copyfile(file, target / file.name)
+            shutil.copyfile(file, target / (name if name.endswith(".model") else file.name))
 
 
 def _is_companion(name: str) -> bool:
-    is_rewritten = name == CONFIG or name.endswith(".index.json")
-    return not is_rewritten and any(fnmatchcase(name, pattern) for pattern in _COMPANIONS)
+    return _is_any(name, _COMPANIONS) and not _is_any(name, _OF_OTHER_WEIGHTS)
+
+
+def _is_any(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -22,7 +22,10 @@ Limit = Annotated[int, typer.Option(min=0, help="The most of each sort to print.
 def quantize(
     source: Annotated[str, typer.Argument(help="A hub name or a folder.", show_default=False)],
     target: Annotated[str, typer.Argument(help="A new folder.", show_default=False)],
-    layout: Annotated[str, typer.Option(help=", ".join(LAYOUTS))] = "compressed-tensors",
+    layout: Annotated[
+        str | None,
+        typer.Option(help=f"{' or '.join(LAYOUTS)}. By default the first, unless it has experts."),
+    ] = None,
     recipe: Annotated[str, typer.Option(help=", ".join(nvfp4.RECIPES))] = "search",
     ignore: Annotated[
         list[str] | None,
@@ -49,7 +52,7 @@ def quantize(
             progress=progress,
         )
     if as_json:
-        options = {"layout": layout, "recipe": recipe, "device": device}
+        options = {"recipe": recipe, "device": device}
         return print_json(asdict(written) | {"folder": str(written.folder)} | options)
     left = Counter((kind_of(n.removesuffix(".weight")), why) for n, why in written.left.items())
     for (kind, reason), count in left.items():
@@ -59,7 +62,7 @@ def quantize(
         f"values, by the recipe {recipe} on {device}."
     )
     say(
-        f"Wrote {written.folder} in the {layout} layout: {written.nbytes / 1e6:,.1f} MB, "
+        f"Wrote {written.folder} in the {written.layout} layout: {written.nbytes / 1e6:,.1f} MB, "
         f"from {written.source_bytes / 1e6:,.1f}."
     )
     for warning in written.warnings:
@@ -94,6 +97,10 @@ def inspect(
 def compare(
     actual: Annotated[str, typer.Argument(help=_FILE, metavar="A", show_default=False)],
     expected: Annotated[str, typer.Argument(help="Likewise.", metavar="B", show_default=False)],
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, help="The relative L2 error that each tensor of floats may have."),
+    ] = None,
     limit: Limit = 10,
     as_json: JsonFlag = False,
 ) -> None:
@@ -102,15 +109,19 @@ def compare(
     NVFP4 layers are matched across the vendors' layouts. The exit status is 1 if anything differs.
     """
     with counting("Tensors") as progress:
-        found = checkpoints.compare(actual, expected, progress=progress)
+        found = checkpoints.compare(actual, expected, tolerance=tolerance, progress=progress)
     if as_json:
         print_json({"equal": found.equal} | asdict(found))
     else:
         _say_some([_difference(found, name) for name in found.different], limit)
         _say_some([[f"Only in A: {name}"] for name in found.only_actual], limit)
         _say_some([[f"Only in B: {name}"] for name in found.only_expected], limit)
+        if found.close:
+            worst = max(found.close, key=found.close.__getitem__)
+            say(f"The largest error within the tolerance is {found.close[worst]:.3g}, of {worst}.")
+        close = "" if tolerance is None else f"{len(found.close):,} within the tolerance, "
         say(
-            f"Tensors: {len(found.same):,} the same, {len(found.different):,} different, "
+            f"Tensors: {len(found.same):,} the same, {close}{len(found.different):,} different, "
             f"{len(found.only_actual):,} only in A, {len(found.only_expected):,} only in B."
         )
     if not found.equal:
