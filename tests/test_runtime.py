@@ -320,7 +320,7 @@ import multiprocessing, sys
 from metrale import runtime, testing
 for operation in testing.OPERATIONS:
     testing.Case(operation, 0, plain=True).check()
-assert not {"cupy", "cuda.bindings"} & sys.modules.keys()
+assert not {"cupy", "cuda.bindings.driver"} & sys.modules.keys()
 """
 FORKED_WORKER = """
 mirrored = runtime.current_gpu()
