@@ -14,14 +14,13 @@ import numpy as np
 from .. import nvfp4
 from ..reference.floats import E4M3_NAN
 from .files import CheckpointError, Stored
-from .layers import is_calibration
+from .layers import FLOAT_DTYPES, is_calibration
 from .layouts import LAYOUTS, SCALES, Layout
 
 Progress = Callable[[int, int], None]
 """Is told how many steps are done, and how many there are."""
 
 _RESIDENT_BYTES = 1 << 25
-_PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
 
 
 class OtherFormatError(CheckpointError):
@@ -141,7 +140,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
         if name is None:
             raise CheckpointError(f"{module}.weight is missing")
         # Codes mean nothing without their scale, which may have any name and be anywhere.
-        if (dtype := self.dtype_of(name)) not in _PLAIN_DTYPES:
+        if (dtype := self.dtype_of(name)) not in FLOAT_DTYPES:
             raise OtherFormatError(
                 f"{name} has dtype {dtype} in {self.file_of(name)} but no NVFP4 scales, so it is "
                 "incomplete or quantised in another format"

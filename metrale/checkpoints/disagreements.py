@@ -6,9 +6,8 @@ from typing import Any
 from .checkpoint import Checkpoint
 from .descriptions import Description, Scheme, described, layout_named
 from .findings import Finding
-from .formats import FLOAT_DTYPES
 from .fusion import known_groups
-from .layers import in_order
+from .layers import FLOAT_DTYPES, in_order
 from .layouts import COMPRESSED_TENSORS, CONFIG, MODELOPT, MODELOPT_CONFIG, Layout
 from .places import text_settings
 from .roles import Roles

@@ -10,8 +10,7 @@ from .. import nvfp4
 from ..reference.floats import E4M3_LARGEST, E4M3_LEAST_NORMAL, E4M3_VALUES
 from .checkpoint import Checkpoint, OtherFormatError
 from .files import CheckpointError
-from .formats import FLOAT_DTYPES
-from .layers import is_calibration, largest_magnitude
+from .layers import FLOAT_DTYPES, is_calibration, largest_magnitude
 from .layouts import LAYOUTS, SCALES, Layout
 
 _SIGNED_FLOATS = (*FLOAT_DTYPES, "F8_E4M3", "F8_E5M2")

@@ -1,8 +1,7 @@
 """Finds the tensors that are quantised, but are no part of a whole NVFP4 layer."""
 
 from .checkpoint import Checkpoint
-
-FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
+from .layers import FLOAT_DTYPES
 
 _CODES = ("weight", "weight_packed", "qweight", "W_q")
 

@@ -11,7 +11,8 @@ from ..reference.nvfp4 import BLOCK
 
 OTHER_TOWER = re.compile(r"(.*(vision|visual|audio|projector)|(.*\.)?mtp\.)")
 """Matches the start of what is no part of the language model proper."""
-EXPERTS = ".experts."
+FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
+"""As safetensors names them."""
 
 _LOOKUP_TABLE = re.compile(r"(embed_tokens|embed_in|embed_positions|embeddings?|wte|wpe|^shared)$")
 _CALIBRATION = re.compile(
@@ -23,11 +24,6 @@ _CALIBRATION = re.compile(
     )$""",
     re.VERBOSE,
 )
-_FUSED = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
-    **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
-    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj"),
-}
 
 
 def is_lookup_table(module: str) -> bool:
@@ -53,20 +49,6 @@ def kind_of(name: str) -> str:
     *parents, last = name.split(".")
     start = next((i + 1 for i, part in enumerate(parents) if part.isdecimal()), 0)
     return ".".join(part for part in (*parents[start:], last) if not part.isdecimal()) or name
-
-
-def fused_name(module: str) -> str:
-    """The matrix that a server makes of this module and its siblings, with one global scale."""
-    parent, dot, last = module.rpartition(".")
-    return f"{parent}{dot}[{_FUSED[last]}]" if last in _FUSED else module
-
-
-def fused_groups(modules: Iterable[str]) -> list[list[str]]:
-    """A module that is not fused is a group of one."""
-    groups: dict[str, list[str]] = {}
-    for module in modules:
-        groups.setdefault(fused_name(module), []).append(module)
-    return list(groups.values())
 
 
 def in_order(names: Iterable[str]) -> list[str]:
