@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from . import runtime
-from .interop import native_types, view_of
+from .interop import is_writable, native_types, view_of
 from .reference.floats import BF16, E4M3, F16, F32, U8
 from .runtime import loans
 
@@ -255,7 +255,7 @@ def checked_out(
     found = checked(name, out, (dtype,), shape, device)
     if 0 in found.strides and found.size and _is_broadcast(found):
         raise ValueError(f"{name} is a broadcast view; each element needs its own memory")
-    if device is None and not found.flags.writeable:
+    if not is_writable(found):
         raise ValueError(f"{name} is read-only")
     return found
 

@@ -64,7 +64,7 @@ def linear_layers(checkpoint: Checkpoint) -> tuple[Layers, list[str]]:
         if is_lookup_table(module):
             continue
         try:
-            weight = checkpoint.weight(module)
+            weight = checkpoint.weight(module, copy=False)
         except OtherFormatError as error:
             skipped.append(str(error))
             continue
