@@ -156,7 +156,9 @@ def test_wild_indices_leave_the_context_alive(cp, dtype):
     down = moe.grouped_down(cp.zeros(up.shape, BF16), experts, wild(10))
     assert np.isnan(host(up)).all()
     assert np.isnan(host(down)).all()
-    assert not host(decode.embed(wild(20), x)).any()
+    embedded, is_past = host(decode.embed(wild(20), x)), host(wild(20)) > 0
+    assert np.isnan(embedded[is_past]).all()
+    assert not embedded[~is_past].any()
     rope, qkv = decode.rope_tables(4, 8, device="cuda"), on("cuda", gaussian(0, 9, 1, 24))
     assert np.isnan(host(decode.split_heads(qkv, 1, 1, rope=rope, starts=wild(9))[0])).all()
 

@@ -150,9 +150,11 @@ def test_a_shard_is_planned_for_its_share():
 
 @pytest.mark.gpu
 def test_padding_and_missing_tokens_equal_the_twin_beside_infinities():
-    experts = layer(3, 40, 20, gated=False, stored=BF16, clamp=2)
+    finite = layer(3, 40, 20, gated=False, stored=BF16)
+    up = np.array(finite.up)
     x, routing, offsets = gaussian(0, 4, 40), choices(0, 4, 2, 3), np.int32([0, 3, 3, 3])
-    x[0, 3] = experts.up[0][5, 7] = np.inf
+    x[0, 3] = up[0, 5, 7] = np.inf
+    experts = moe.Experts(up, finite.down, clamp=2)
     assert_same_bytes(forward_on("cuda", x, experts, *routing), moe.forward(x, experts, *routing))
     ups = [
         moe.grouped_up(on(d, x), experts.to(d), on(d, offsets), token_ids=on(d, offsets * 2 - 1))[1]

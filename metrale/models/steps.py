@@ -12,6 +12,8 @@ from ..arrays import Array
 # CuPy's pool serves a stream only with memory that the same stream freed, so a new stream for
 # each graph would strand what its capture allocated.
 _idle_streams: dict[int, list[Any]] = {}  # by device
+# The collector finalises all that only an abandoned generator holds, and would destroy its stream.
+_all_streams: list[Any] = []
 
 
 def repeated(step: Callable[[], None], token: Array, count: int) -> Generator[int, None, None]:
@@ -36,6 +38,7 @@ def _borrowed_stream(device: Any) -> Iterator[Any]:
     except IndexError:
         with device:
             stream = runtime.cupy().cuda.Stream(non_blocking=True)
+        _all_streams.append(stream)
     try:
         yield stream
     finally:
