@@ -1,19 +1,24 @@
 """Low-precision LLM inference kernels on CuPy arrays, each with a byte-identical NumPy twin."""
 
-from . import (
-    checkpoints,
-    decode,
-    fp8kv,
-    gemm,
-    models,
-    moe,
-    nvfp4,
-    plots,
-    reference,
-    runtime,
-    testing,
-    turboquant,
-)
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from . import (
+        checkpoints,
+        decode,
+        fp8kv,
+        gemm,
+        models,
+        moe,
+        nvfp4,
+        plots,
+        reference,
+        runtime,
+        testing,
+        turboquant,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,3 +35,14 @@ __all__ = [
     "testing",
     "turboquant",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports a package on first use, so that a program loads only those that it needs."""
+    if name not in __all__:
+        raise AttributeError(f"module 'metrale' has no attribute {name!r}")
+    return importlib.import_module(f".{name}", __name__)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -50,3 +50,12 @@ def torch(device):
     if device == "cuda" and not module.cuda.is_available():
         pytest.skip("torch was built without CUDA")
     return module
+
+
+@pytest.fixture
+def jax(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    module = pytest.importorskip("jax")
+    if module.default_backend() != "gpu":
+        pytest.skip("JAX was installed without CUDA")
+    return module

@@ -5,13 +5,13 @@ import json
 from functools import partial
 from pathlib import Path
 
-import decode_helpers
-import fp8kv_helpers
+import helpers.decode
+import helpers.fp8kv
+import helpers.turboquant
 import numpy as np
 import pytest
-import turboquant_helpers
 from helpers import A100, DATA, any_tensor, host, on, planned_for, revealing_bias, wild
-from moe_helpers import cancelling_layer, choices, doubled, forward_on
+from helpers.moe import cancelling_layer, choices, doubled, forward_on
 
 from metrale import gemm, moe, nvfp4, reference
 from metrale.reference import H100, Gpu
@@ -105,9 +105,9 @@ CASES = {
         for kind in ("gated", "ungated", "bf16")
     },
     **{f"route/{name}": partial(routed, name) for name in reference.moe.routing.SCORINGS},
-    **turboquant_helpers.DIGEST_CASES,
-    **fp8kv_helpers.DIGEST_CASES,
-    **decode_helpers.DIGEST_CASES,
+    **helpers.turboquant.DIGEST_CASES,
+    **helpers.fp8kv.DIGEST_CASES,
+    **helpers.decode.DIGEST_CASES,
 }
 
 

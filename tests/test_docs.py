@@ -5,12 +5,10 @@ apart from the others.
 """
 
 import re
-from pathlib import Path
 
 import pytest
-from test_interop import jax, only_on_a_gpu  # noqa: F401
+from helpers import ROOT, only_on_a_gpu
 
-ROOT = Path(__file__).parent.parent
 DOCS = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/*.md"))
 PAGES = ["README.md", "CHANGELOG.md", *DOCS]
 FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```", re.DOTALL | re.MULTILINE)

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 import pytest
-from decode_helpers import attention_weights, mlp_weights, quantized
 from helpers import any_tensor, assert_all_same, assert_same_bytes, gaussian, host, on
-from moe_helpers import layer
+from helpers.decode import attention_weights, mlp_weights, quantized
+from helpers.moe import layer
 
 from metrale import decode, fp8kv, gemm, moe, nvfp4, reference, runtime, turboquant
 from metrale.reference.floats import BF16

@@ -12,8 +12,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pytest
 import tokenizers
-from checkpoint_helpers import contents, save_model
 from helpers import gaussian
+from helpers.checkpoints import contents, save_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -1,14 +1,14 @@
 """The notebooks run in any folder, with no Jupyter, and give the figures in their prose."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import ROOT
 
 pyplot = pytest.importorskip("matplotlib.pyplot")
 
-FOLDER = Path(__file__).parent.parent / "notebooks"
+FOLDER = ROOT / "notebooks"
 every_notebook = pytest.mark.parametrize(
     "path", sorted(FOLDER.glob("*.ipynb")), ids=lambda p: p.stem
 )

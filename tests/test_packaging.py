@@ -3,9 +3,9 @@
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from helpers import ROOT
+
 SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]
 
 
@@ -34,3 +34,12 @@ def test_ci_pins_every_dependency_to_its_lowest_version():
     pins = subprocess.check_output(command, text=True).split()
     assert all("==" in pin for pin in pins)
     assert {"typer==0.17.5", "tokenizers==0.22.1,<1", "cupy-cuda12x==14"} <= set(pins)
+
+
+def test_loading_a_model_imports_no_testing_or_plotting():
+    script = """import sys, metrale
+metrale.models.load("tests/data/checkpoints/modelopt")
+print(*sys.modules)"""
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
+    assert "metrale.models" in loaded
+    assert not {"metrale.testing", "metrale.plots", "metrale.bench"} & set(loaded)

@@ -4,10 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-from decode_helpers import attention_weights, mlp_weights, quantized
 from helpers import assert_all_same, assert_same_bytes, gaussian, host, on
+from helpers.decode import attention_weights, mlp_weights, quantized
 
-from metrale import arrays, decode, fp8kv, moe, nvfp4, reference, runtime, turboquant
+from metrale import decode, fp8kv, moe, nvfp4, reference, runtime, turboquant
+from metrale.common import arrays
 
 
 def spoil(weight):

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from .. import reference, runtime, turboquant
-from ..arrays import Array
+from ..common.arrays import Array
 from ..reference.floats import BF16, F16
 from .host import EAGER_CALLS, eager, host_gaussian, twin
 from .kernels import Result, copy_result, gaussian, product_result, require_same

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from .. import decode, models, turboquant
-from ..arrays import Array
+from ..common.arrays import Array
 from ..decode.projections import moved
 from ..models.decoder import Layer, Weights
 from ..reference.floats import BF16, F32

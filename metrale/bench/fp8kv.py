@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from .. import fp8kv, reference, runtime
-from ..arrays import Array
+from ..common.arrays import Array
 from ..reference.gpu import ceil_div
 from .host import eager, host_gaussian, twin
 from .kernels import Result, copy_result, gaussian, product_result, require_same

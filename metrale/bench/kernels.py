@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import gemm, nvfp4, reference, runtime
-from ..arrays import Array
+from ..common.arrays import Array
 from ..reference.floats import BF16
 from .timing import graph_microseconds, input_sets
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .. import arrays, nvfp4, reference, testing
-from ..arrays import FLOATS
+from .. import nvfp4, reference
+from ..common import arrays
+from ..common.arrays import FLOATS
 from ..reference.floats import F32
-from ..testing.operands import is_real
 from . import experts, numpy_files
 from .checkpoint import Checkpoint, Progress
 from .files import CheckpointError
@@ -20,6 +20,9 @@ from .folders import load
 from .layers import in_order
 from .layouts import MODELOPT, Layout
 from .relative_error import RelativeError, row_slices
+
+if TYPE_CHECKING:
+    from ..testing import Report
 
 _Nvfp4 = reference.nvfp4.Tensor  # which checks nothing, so that a broken layer can be compared
 _Value = np.ndarray | _Nvfp4
@@ -30,7 +33,7 @@ class Comparison:
     only_actual: list[str]
     only_expected: list[str]
     same: list[str] = field(default_factory=list)
-    different: dict[str, testing.Report] = field(default_factory=dict)
+    different: dict[str, "Report"] = field(default_factory=dict)
     errors: dict[str, float | None] = field(default_factory=dict)
     """Relative L2, for each tensor that differs. None unless both are floats of one shape."""
     close: dict[str, float] = field(default_factory=dict)
@@ -151,7 +154,10 @@ def _inverted(scale: np.ndarray, other: np.ndarray) -> np.ndarray:
     return other if np.array_equal(scale, 1 / other.astype(F32)) else np.asarray(1 / scale)
 
 
-def _report(ours: _Value, theirs: _Value) -> testing.Report:
+def _report(ours: _Value, theirs: _Value) -> "Report":
+    from .. import testing  # which loading a model must not need
+    from ..testing.operands import is_real
+
     if isinstance(ours, _Nvfp4) != isinstance(theirs, _Nvfp4):
         formats = ("NVFP4" if isinstance(each, _Nvfp4) else each.dtype for each in (ours, theirs))
         return testing.Report(False, ["the format is {}, expected {}".format(*formats)])

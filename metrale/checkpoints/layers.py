@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from .. import nvfp4
-from ..arrays import FLOATS
+from ..common.arrays import FLOATS
 from ..reference.nvfp4 import BLOCK
 
 OTHER_TOWER = re.compile(r"(.*(vision|visual|audio|projector)|(.*\.)?mtp\.)")

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import arrays, nvfp4
-from ..arrays import Device
-from ..drafts import drafted
+from .. import nvfp4
+from ..common import arrays
+from ..common.arrays import Device
+from ..common.atomic_writes import atomic_path
 from ..nvfp4.quantization import checked_rule
 from ..reference.floats import E4M3_LEAST_NORMAL
 from ..reference.nvfp4 import BLOCK
@@ -99,7 +100,7 @@ def quantize(
     descriptions = chosen.describe(checkpoint.config, ignore_list(selection, chosen))
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with drafted(folder) as draft:
+        with atomic_path(folder) as draft:
             draft.mkdir()
             copy_companions(companions, draft)
             write_shards(draft, tensors, shard_bytes)

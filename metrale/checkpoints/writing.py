@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..drafts import write_tensors
+from ..common.atomic_writes import write_tensors
 from .files import CheckpointError, read_text, require_file
 from .folders import INDEX, SINGLE, folder_with
 from .layouts import CONFIG

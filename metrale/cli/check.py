@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from .. import checkpoints, nvfp4, runtime
-from ..check import Report, by_kind, check_kind, linear_layers, seeded_layers
+from ..bench.check import Report, by_kind, check_kind, linear_layers, seeded_layers
 from .options import JsonFlag
 from .terminal import figure, note, print_json, print_table, printable, progress, say
 

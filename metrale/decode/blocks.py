@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from .. import arrays, turboquant
-from ..arrays import FLOATS, Array, Device
-from ..attention import checked_scale
+from .. import turboquant
+from ..attention.results import checked_scale
+from ..common import arrays
+from ..common.arrays import FLOATS, Array, Device
 from ..gemm import fused
 from ..gemm.fused import RUN
 from ..nvfp4 import Tensor

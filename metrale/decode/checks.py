@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .. import arrays
-from ..arrays import HALVES, INDEX_TYPES, INT32, Array, Device
+from ..common import arrays
+from ..common.arrays import HALVES, INDEX_TYPES, INT32, Array, Device
 
 MAX_VALUES = 1 << 31
 """In a stage's input or result, which keeps every grid within CUDA's limit."""

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .. import arrays, reference, runtime
-from ..arrays import FLOATS, Array, Device
+from .. import reference, runtime
+from ..common import arrays
+from ..common.arrays import FLOATS, Array, Device
 from ..gemm.fused import RUN
 from ..reference.floats import F32
 from ..reference.gpu import ceil_div

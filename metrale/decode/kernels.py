@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from .. import runtime
-from ..arrays import KERNEL_TYPE
+from ..common.arrays import KERNEL_TYPE
 from ..reference import Gpu
 from ..reference.decode import norm_warps
 from ..reference.gpu import ceil_div

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import arrays, gemm, nvfp4
-from ..arrays import FLOATS, HALVES, Array, Device
+from .. import gemm, nvfp4
+from ..common import arrays
+from ..common.arrays import FLOATS, HALVES, Array, Device
 from ..gemm import fused
 from ..gemm.few_rows import Operands
 from ..gemm.fused import RUN

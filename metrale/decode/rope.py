@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays
-from ..arrays import Array
+from ..common import arrays
+from ..common.arrays import Array
 from ..reference.floats import F32
 from .heads import MAX_HEAD_DIM
 

@@ -1,7 +1,8 @@
 """Chooses the next token where the logits are."""
 
-from .. import arrays, reference, runtime
-from ..arrays import FLOATS, INT32, Array
+from .. import reference, runtime
+from ..common import arrays
+from ..common.arrays import FLOATS, INT32, Array
 from . import checks, kernels
 
 MAX_VOCABULARY = 1 << 22

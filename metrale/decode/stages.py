@@ -1,7 +1,8 @@
 """The stages that work along each token's row."""
 
-from .. import arrays, reference, runtime
-from ..arrays import FLOATS, HALVES, INDEX_TYPES, Array
+from .. import reference, runtime
+from ..common import arrays
+from ..common.arrays import FLOATS, HALVES, INDEX_TYPES, Array
 from . import checks, kernels
 
 MAX_NORM_WIDTH = 1 << 15

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from numpy.typing import DTypeLike
 
-from .. import arrays, runtime
-from ..arrays import FLOATS, Array
-from ..attention import Wanted, checked_scale, wanted
+from .. import runtime
+from ..attention.results import Wanted, checked_scale, wanted
+from ..common import arrays
+from ..common.arrays import FLOATS, Array
 from ..reference import fp8kv as twin
 from ..reference.attention import factor_of
 from ..reference.floats import BF16

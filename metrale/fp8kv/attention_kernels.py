@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import runtime
-from ..arrays import KERNEL_TYPE
-from ..attention import RESULTS
+from ..attention.results import RESULTS
+from ..common.arrays import KERNEL_TYPE
 from ..reference.fp8kv.plans import SLICE, TILE_ROWS, Plan, plan
 from ..reference.gpu import Gpu, ceil_div, round_up
 from .pool import Format

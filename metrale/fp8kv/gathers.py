@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import arrays, runtime
-from ..arrays import INT32, Array
+from .. import runtime
+from ..common import arrays
+from ..common.arrays import INT32, Array
 from ..reference import Gpu
 from ..reference import fp8kv as twin
 from ..reference.floats import BF16

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import arrays
-from ..arrays import INDEX_TYPES, Array
-from ..display import Summarized, Summary
+from ..common import arrays
+from ..common.arrays import INDEX_TYPES, Array
+from ..common.display import Summarized, Summary
 from ..reference import Gpu
 from ..reference.floats import BF16, F32, U8
 from ..reference.fp8kv.formats import scale_groups

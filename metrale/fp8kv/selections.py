@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import arrays, runtime
-from ..arrays import Array
+from .. import runtime
+from ..common import arrays
+from ..common.arrays import Array
 from ..reference.fp8kv.attention import All, Selection, TopK, Window, places_of, planned_rows
 from ..reference.fp8kv.places import MISSING
 from ..reference.gpu import ceil_div

@@ -1,7 +1,7 @@
 """New pools, and the pages of FlashMLA and vLLM."""
 
-from .. import arrays
-from ..arrays import Array
+from ..common import arrays
+from ..common.arrays import Array
 from ..reference.floats import BF16, F32, U8
 from ..reference.fp8kv.formats import scale_groups
 from ..reference.gpu import round_up

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import arrays, runtime
-from ..arrays import FLOATS, INDEX_TYPES, KERNEL_TYPE, Array
+from .. import runtime
+from ..common import arrays
+from ..common.arrays import FLOATS, INDEX_TYPES, KERNEL_TYPE, Array
 from ..reference import Gpu
 from ..reference import fp8kv as twin
 from ..reference.fp8kv import places

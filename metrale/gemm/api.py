@@ -4,8 +4,10 @@ import math
 
 from numpy.typing import DTypeLike
 
-from .. import activations, arrays, reference, runtime
-from ..arrays import HALVES, Array
+from .. import reference, runtime
+from ..common import arrays
+from ..common.arrays import HALVES, Array
+from ..nvfp4 import input_quantization
 from ..nvfp4.tensor import MAX_EXTENT, Tensor
 from ..reference.floats import BF16, F32
 from . import on_gpu
@@ -31,7 +33,7 @@ def linear(
         `x_amax` or `x_global_scale` make its global scale static.
     dtype: of the result when x is an `nvfp4.Tensor`: BF16 (the default) or FP16.
     """
-    x, dtype, device = activations.checked("gemm.linear", x, dtype)
+    x, dtype, device = input_quantization.checked("gemm.linear", x, dtype)
     if isinstance(w, Tensor):
         w_device = w._device
     else:
@@ -41,8 +43,10 @@ def linear(
     shape = _result_shape(x.shape, w.shape)
     if bias is not None:
         bias = arrays.checked("gemm.linear: bias", bias, (dtype, F32), shape[-1:], device)
-    x_shape = activations.shape_if_plain(x)
-    rule = activations.rule_for("gemm.linear: x", x_shape, x_recipe, x_amax, x_global_scale, device)
+    x_shape = input_quantization.shape_if_plain(x)
+    rule = input_quantization.rule_for(
+        "gemm.linear: x", x_shape, x_recipe, x_amax, x_global_scale, device
+    )
     out = arrays.checked_out("gemm.linear: out", out, shape, dtype, device)
 
     if device is None:

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .. import arrays, runtime
-from ..arrays import Array
+from .. import runtime
+from ..common import arrays
+from ..common.arrays import Array
 from ..reference import Gpu
 from ..reference.decode import norm_warps
 from ..reference.gemm.plans import (

@@ -3,9 +3,10 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from .. import arrays, runtime
-from ..activations import NO_SCALE
-from ..arrays import Array
+from .. import runtime
+from ..common import arrays
+from ..common.arrays import Array
+from ..nvfp4.input_quantization import NO_SCALE
 from ..nvfp4.tensor import Tensor
 from ..reference import Gpu
 from ..reference.gemm import FewRows, plan

@@ -4,9 +4,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from .. import activations, arrays, runtime
-from ..activations import NO_SCALE
-from ..arrays import Array
+from .. import runtime
+from ..common import arrays
+from ..common.arrays import Array
+from ..nvfp4 import input_quantization
+from ..nvfp4.input_quantization import NO_SCALE
 from ..nvfp4.quantization import Rule
 from ..nvfp4.tensor import Tensor
 from ..reference import Gpu
@@ -66,7 +68,7 @@ def linear(
         multiply(arrays.address(x), weights, output, operands.fields())
         return y
     size = even_part(m, min(MOST_TOKENS, max(1, ROUNDED_X_BYTES // (k * dtype.itemsize))))
-    for first, slab, x_scale in activations.slabs(x, rule, m, size, dtype, device):
+    for first, slab, x_scale in input_quantization.slabs(x, rule, m, size, dtype, device):
         multiply = prepare(len(slab), m, n, k, dtype, weight_dtype, device, gpu)
         y_address = y.data.ptr + first * n * y.itemsize
         multiply(slab.data.ptr, weights, (y_address, *w_scale, *x_scale, *bias_fields))

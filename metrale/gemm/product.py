@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import KERNEL_TYPE
+from ..common.arrays import KERNEL_TYPE
 from ..reference import Gpu
 from ..reference.gemm.plans import PLAIN_CHUNK_BYTES, TILED_CHUNK_BYTES
 

@@ -4,9 +4,10 @@ import os
 from dataclasses import dataclass
 from typing import Any, Self
 
-from .. import arrays, decode, turboquant
+from .. import decode, turboquant
 from ..checkpoints import CheckpointError
 from ..checkpoints.folders import model_config
+from ..common import arrays
 from ..decode.heads import MAX_HEADS
 from ..decode.rope import CONTEXT, MAX_POSITIONS, checked_factor, checked_scaling
 

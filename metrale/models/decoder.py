@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .. import arrays, decode, gemm, moe, reference, runtime, turboquant
-from ..arrays import INT32, Array
-from ..display import Summarized, Summary, size_text
-from ..interop import view_of
+from .. import decode, gemm, moe, reference, runtime, turboquant
+from ..common import arrays
+from ..common.arrays import INT32, Array
+from ..common.display import Summarized, Summary, size_text
+from ..common.interop import view_of
 from ..nvfp4.tensor import shared_recipe
 from ..reference.floats import F32
 from . import finite
@@ -93,6 +94,8 @@ def checked_ids(operation: str, config: Config, ids: Ids, more: int = 0) -> np.n
 
 class Model(Summarized):
     """Made by `load`. Each call has caches of its own, so calls do not affect one another."""
+
+    generation = Generation()  # for a pickle that has none
 
     def __init__(
         self, config: Config, weights: Weights, kv: str, generation: Generation | None = None

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays, runtime
-from ..arrays import Array
+from .. import runtime
+from ..common import arrays
+from ..common.arrays import Array
 
 _BF16_EXPONENT = 0x7F80  # all of these bits are set in a NaN and in an infinity
 

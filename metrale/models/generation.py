@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import arrays, checkpoints
+from .. import checkpoints
 from ..checkpoints import CheckpointError
 from ..checkpoints.layouts import CONFIG
+from ..common import arrays
 from ..decode.sampling import checked_options
 from . import tokens
 

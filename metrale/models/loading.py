@@ -4,10 +4,11 @@ import os
 
 import numpy as np
 
-from .. import arrays, checkpoints, decode, moe, nvfp4
-from ..arrays import Array, Device
+from .. import checkpoints, decode, moe, nvfp4
 from ..checkpoints import Checkpoint, CheckpointError
 from ..checkpoints.layouts import LAYOUTS, SCALES
+from ..common import arrays
+from ..common.arrays import Array, Device
 from ..decode.projections import Matrix, moved
 from ..reference.floats import BF16
 from ..reference.nvfp4.tensor import BLOCK

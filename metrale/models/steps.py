@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays, runtime
-from ..arrays import Array
+from .. import runtime
+from ..common import arrays
+from ..common.arrays import Array
 
 # CuPy's pool serves a stream only with memory that the same stream freed, so a new stream for
 # each graph would strand what its capture allocated.

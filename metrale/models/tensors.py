@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from .. import nvfp4
-from ..arrays import FLOATS
 from ..checkpoints import Checkpoint, CheckpointError
 from ..checkpoints.layers import largest_magnitude
 from ..checkpoints.layouts import LAYOUTS
+from ..common.arrays import FLOATS
 from ..decode.projections import Matrix
 from ..reference.floats import BF16, E4M3_VALUES, F32
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays, reference
-from ..arrays import HALVES, Device
-from ..display import Summarized, Summary
+from .. import reference
+from ..common import arrays
+from ..common.arrays import HALVES, Device
+from ..common.display import Summarized, Summary
 from ..nvfp4.tensor import MAX_EXTENT, Tensor, code_and_scale_bytes, frozen_copy, shared_recipe
 from ..reference.floats import BF16
 from ..reference.gemm.plans import STRIP_ROWS
@@ -45,9 +46,7 @@ class Experts(Summarized):
         first_id: int = 0,
         layer_size: int | None = None,
     ) -> None:
-        if activation is None:
-            activation = "relu2" if gate is None else "silu"
-        if activation not in ACTIVATIONS:
+        if activation is not None and activation not in ACTIVATIONS:
             raise ValueError(
                 f"moe.Experts: activation is {activation!r}; it must be in {ACTIVATIONS}"
             )
@@ -61,7 +60,8 @@ class Experts(Summarized):
         if (device := _device_of(ups[0])) is None:
             ups, downs = (list(map(frozen_copy, side)) for side in (ups, downs))
             gates = gates and list(map(frozen_copy, gates))
-        layer = reference.moe.Experts(ups, downs, gates, activation, clamp, first_id, layer_size)
+        options = activation or "", clamp, first_id, layer_size
+        layer = reference.moe.Experts(ups, downs, gates, *options)
         if max(layer.sizes.up_strips, layer.sizes.down_strips) * STRIP_ROWS * len(ups) > MAX_EXTENT:
             raise ValueError(f"moe.Experts: a projection has more than {MAX_EXTENT} rows in all")
         self._place(layer, device)

@@ -4,8 +4,10 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from .. import activations, arrays, reference, runtime
-from ..arrays import INDEX_TYPES, Array, Device
+from .. import reference, runtime
+from ..common import arrays
+from ..common.arrays import INDEX_TYPES, Array, Device
+from ..nvfp4 import input_quantization
 from ..nvfp4.quantization import Rule, twin_options
 from ..nvfp4.tensor import Tensor
 from ..reference.moe import plans
@@ -93,7 +95,7 @@ class _Call:
         is_up: bool,
     ) -> None:
         self.name, self.experts, self.is_up = name, experts, is_up
-        self.x, self.dtype, self.device = activations.checked(name, x, dtype)
+        self.x, self.dtype, self.device = input_quantization.checked(name, x, dtype)
         require_experts(name, experts)
         experts._require_fit(name, self.dtype, self.device)
         sizes = experts.sizes
@@ -114,8 +116,8 @@ class _Call:
             raise ValueError(f"{name}: offsets must not decrease, and must lie in [0, {self.rows}]")
 
     def rule(self, recipe: str | None, amax: object, global_scale: object) -> Rule | None:
-        shape = activations.shape_if_plain(self.x)
-        return activations.rule_for(
+        shape = input_quantization.shape_if_plain(self.x)
+        return input_quantization.rule_for(
             f"{self.name}: x", shape, recipe, amax, global_scale, self.device
         )
 
@@ -137,7 +139,7 @@ class _Call:
         ys = [arrays.zeros((self.rows, width), self.dtype, device) for _ in range(stack.side_count)]
         if self.rows and len(self.x):
             x = self.x if isinstance(self.x, Tensor) else arrays.widened(self.x, stack.columns)
-            whole = activations.slabs(x, rule, len(x), len(x), self.dtype, device)
+            whole = input_quantization.slabs(x, rule, len(x), len(x), self.dtype, device)
             _, matrix, scale = next(whole)  # the generator owns the scale's memory
             cut = cut_for(self.rows, sizes, site.gpu)
             token_ids = None if self.token_ids is None else arrays.dense(self.token_ids)

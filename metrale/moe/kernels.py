@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import runtime
-from ..activations import Scale
-from ..arrays import INT32, KERNEL_TYPE, Array
+from ..common.arrays import INT32, KERNEL_TYPE, Array
 from ..gemm import boxes, few_rows, many_rows
 from ..gemm.product import Product
+from ..nvfp4.input_quantization import Scale
 from ..reference import Gpu
 from ..reference.gemm import FewRows, ManyRows, Plan
 from ..reference.gemm.plans import STRIP_ROWS

@@ -4,9 +4,11 @@ import math
 
 from numpy.typing import DTypeLike
 
-from .. import activations, arrays, reference, runtime
-from ..activations import NO_SCALE, Scale
-from ..arrays import FLOATS, INDEX_TYPES, INT32, Array
+from .. import reference, runtime
+from ..common import arrays
+from ..common.arrays import FLOATS, INDEX_TYPES, INT32, Array
+from ..nvfp4 import input_quantization
+from ..nvfp4.input_quantization import NO_SCALE, Scale
 from ..nvfp4.quantization import Rule, twin_options
 from ..nvfp4.tensor import MAX_EXTENT, Tensor
 from ..reference.floats import F32
@@ -50,7 +52,7 @@ def forward(
         make its global scale static.
     """
     name = "moe.forward"
-    x, dtype, device = activations.checked(name, x, dtype)
+    x, dtype, device = input_quantization.checked(name, x, dtype)
     require_experts(name, experts)
     experts._require_fit(name, dtype, device)
     sizes = experts.sizes
@@ -66,11 +68,11 @@ def forward(
             f"{name}: expert_ids has shape {ids.shape}; "
             f"the limits are 2^28 tokens and a top_k of {MAX_TOP_K}"
         )
-    x_shape = activations.shape_if_plain(x)
-    x_rule = activations.rule_for(
+    x_shape = input_quantization.shape_if_plain(x)
+    x_rule = input_quantization.rule_for(
         "moe.forward: x", x_shape, x_recipe, x_amax, x_global_scale, device
     )
-    middle_rule = activations.rule_for(
+    middle_rule = input_quantization.rule_for(
         "moe.forward: intermediate",
         (sizes.intermediate,),
         intermediate_recipe,
@@ -114,7 +116,7 @@ def _on_gpu(
     )
 
     cuts = reference.moe.plan(tokens, top_k, sizes, gpu=site.gpu)
-    for first, slab, scale in activations.slabs(
+    for first, slab, scale in input_quantization.slabs(
         x, x_rule, tokens, cuts.slab_tokens, site.dtype, site.device
     ):
         own_ids = (

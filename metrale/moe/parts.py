@@ -1,7 +1,8 @@
 """Experts' tensors from the stacked arrays that other libraries keep."""
 
-from .. import arrays, nvfp4, runtime
-from ..arrays import Array
+from .. import nvfp4, runtime
+from ..common import arrays
+from ..common.arrays import Array
 from ..reference.floats import U8
 from ..reference.nvfp4 import BLOCK, swizzled_size
 

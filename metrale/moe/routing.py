@@ -5,8 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from .. import arrays, reference, runtime
-from ..arrays import FLOATS, INDEX_TYPES, INT32, KERNEL_TYPE, Array
+from .. import reference, runtime
+from ..common import arrays
+from ..common.arrays import FLOATS, INDEX_TYPES, INT32, KERNEL_TYPE, Array
 from ..nvfp4.tensor import MAX_EXTENT
 from ..reference import Gpu
 from ..reference.floats import BF16, F32

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays, runtime
-from ..arrays import Array
+from .. import runtime
+from ..common import arrays
+from ..common.arrays import Array
 from ..nvfp4.tensor import Tensor, from_parts
 from ..nvfp4.tiles import Tiles
 from ..reference.floats import F32, U8

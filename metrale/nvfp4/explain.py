@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import arrays, display, reference
-from ..arrays import FLOATS, Array
+from .. import reference
+from ..common import arrays, display
+from ..common.arrays import FLOATS, Array
 from ..reference.floats import E2M1_VALUES, E4M3_VALUES, F32
 from ..reference.nvfp4 import BLOCK
 from ..reference.nvfp4.recipes import finite_amax

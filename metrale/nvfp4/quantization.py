@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import arrays, reference, runtime
-from ..arrays import FLOATS, KERNEL_TYPE, Array, Device
+from .. import reference, runtime
+from ..common import arrays
+from ..common.arrays import FLOATS, KERNEL_TYPE, Array, Device
 from ..reference.floats import F32
 from ..reference.gpu import Gpu, ceil_div
 from ..reference.nvfp4 import BLOCK

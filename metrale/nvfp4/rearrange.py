@@ -3,8 +3,9 @@
 import math
 from functools import lru_cache
 
-from .. import arrays, reference, runtime
-from ..arrays import Array
+from .. import reference, runtime
+from ..common import arrays
+from ..common.arrays import Array
 from ..reference.floats import U8
 from ..reference.gpu import ceil_div
 

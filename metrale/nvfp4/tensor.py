@@ -8,9 +8,10 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import arrays, reference, runtime
-from ..arrays import FLOATS, Array, Device
-from ..display import Summarized, Summary
+from .. import reference, runtime
+from ..common import arrays
+from ..common.arrays import FLOATS, Array, Device
+from ..common.display import Summarized, Summary
 from ..reference.floats import F32, U8
 from ..reference.nvfp4 import BLOCK
 from .tiles import Tiles

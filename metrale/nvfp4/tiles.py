@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from .. import runtime
-from ..arrays import KERNEL_TYPE, Array, dense
+from ..common.arrays import KERNEL_TYPE, Array, dense
 from ..reference.floats import F32, U8
 from ..reference.gemm.plans import CHUNK, STRIP_ROWS, TILED_CHUNK_BYTES
 from ..reference.gpu import ceil_div

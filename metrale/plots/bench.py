@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import arrays
+from ..common import arrays
 from .canvas import GREY, Axes, axes, literal
 
 Results = Sequence[Mapping[str, Any]]

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .. import arrays
-from ..arrays import FLOATS, Array
+from ..common import arrays
+from ..common.arrays import FLOATS, Array
 from ..nvfp4.tensor import Tensor, require_tensor
 from ..reference.floats import E2M1_VALUES, E4M3_LEAST_NORMAL, E4M3_NAN, E4M3_VALUES
 from ..reference.nvfp4 import BLOCK

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from .. import arrays, nvfp4
+from .. import nvfp4
+from ..common import arrays
 from ..reference.floats import U8
 from .canvas import GREY, Axes, axes
 

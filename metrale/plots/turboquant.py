@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from .. import arrays, turboquant
-from ..arrays import FLOATS, Array
+from .. import turboquant
+from ..common import arrays
+from ..common.arrays import FLOATS, Array
 from ..reference.floats import F32
 from ..reference.turboquant.layout import PLAIN, QJL
 from .canvas import GREY, Axes, axes, literal

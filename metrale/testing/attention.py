@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import arrays
-from ..attention import checked_scale
+from ..attention.results import checked_scale
+from ..common import arrays
 from ..reference.gpu import ceil_div
 from ..reference.slabs import slabs
 from ..reference.sums import STEP

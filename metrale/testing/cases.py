@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays, nvfp4, turboquant
+from .. import nvfp4, turboquant
+from ..common import arrays
 from ..reference.floats import E4M3_NAN, U8
 from .comparison import compare
 from .contents import with_arrays

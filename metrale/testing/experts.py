@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import arrays
+from ..common import arrays
 from ..moe.experts import Experts, require_experts
 from ..reference.floats import BF16
 from .gemm import decoded, gemm_bound

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import arrays
+from ..common import arrays
 from ..reference.floats import BF16, E2M1_VALUES
 from ..reference.slabs import slabs
 from .operands import host_floats, host_tensor, is_nvfp4, require_row_major

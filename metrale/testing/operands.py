@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays, interop, nvfp4, reference
+from .. import nvfp4, reference
+from ..common import arrays, interop
 from ..reference.floats import F32, U8
 
 HostTensor = reference.nvfp4.Tensor

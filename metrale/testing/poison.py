@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import arrays, runtime
-from ..arrays import Array
+from .. import runtime
+from ..common import arrays
+from ..common.arrays import Array
 from ..reference.floats import U8
 
 LAYOUTS = ("dense", "misaligned", "padded", "every other", "reversed", "transposed")

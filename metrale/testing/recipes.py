@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import arrays, reference
-from ..arrays import FLOATS
+from .. import reference
+from ..common import arrays
+from ..common.arrays import FLOATS
 from ..reference.floats import BF16, F32
 from ..reference.nvfp4 import BLOCK, RECIPES
 from ..reference.nvfp4.recipes import finite_amax

@@ -6,8 +6,8 @@ import numpy as np
 from ml_dtypes import finfo
 from numpy.typing import DTypeLike
 
-from .. import arrays
-from ..arrays import FLOATS
+from ..common import arrays
+from ..common.arrays import FLOATS
 from ..reference.floats import F32
 from ..reference.gpu import round_up
 from ..reference.sums import STEP

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from ml_dtypes import finfo
 
-from .. import arrays
+from ..common import arrays
 from ..reference.floats import BF16, F16
 from .operands import host_floats
 from .report import Readable, box_text

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import arrays, reference, runtime
-from ..arrays import Array
-from ..attention import Wanted, checked_scale, room_for_parts, wanted
+from .. import reference, runtime
+from ..attention.results import Wanted, checked_scale, room_for_parts, wanted
+from ..common import arrays
+from ..common.arrays import Array
 from ..reference.attention import factor_of
 from ..reference.turboquant import PromptPlan, plan
 from ..reference.turboquant.layout import QJL

@@ -10,9 +10,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import arrays, reference, runtime
-from ..arrays import HALVES, INT32, Array
-from ..display import Summarized, Summary, size_text
+from .. import reference, runtime
+from ..common import arrays
+from ..common.arrays import HALVES, INT32, Array
+from ..common.display import Summarized, Summary, size_text
 from ..reference.floats import BF16, F16, F32
 from ..reference.turboquant.layout import (
     FAULT,

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays
-from ..arrays import FLOATS, INDEX_TYPES, INT32, Array, Device
+from ..common import arrays
+from ..common.arrays import FLOATS, INDEX_TYPES, INT32, Array, Device
 from ..reference.floats import F16
 from ..reference.turboquant.layout import PLAIN, QJL, Layout
 

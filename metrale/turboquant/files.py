@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import arrays
-from ..arrays import HALVES, Array
-from ..drafts import drafted, write_tensors
+from ..common import arrays
+from ..common.arrays import HALVES, Array
+from ..common.atomic_writes import atomic_path, write_tensors
 from ..reference.turboquant.layout import QJL, Layout
 from . import checks
 
@@ -45,7 +45,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
     if target.exists() and not target.is_file():
         raise OSError(f"turboquant.Cache.save: {path} is not a regular file")
     try:
-        with drafted(target) as draft:
+        with atomic_path(target) as draft:
             write_tensors(draft, tensors, {_KEY: json.dumps(description)})
             if target.exists():
                 shutil.copymode(target, draft)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import runtime
-from ..arrays import KERNEL_TYPE
-from ..attention import PARTS, RESULTS, join_launch
+from ..attention.results import PARTS, RESULTS, join_launch
+from ..common.arrays import KERNEL_TYPE
 from ..reference import Gpu
 from ..reference.floats import BF16, F32
 from ..reference.gpu import ceil_div

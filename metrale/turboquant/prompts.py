@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 from .. import runtime
-from ..arrays import KERNEL_TYPE
-from ..attention import PARTS, RESULTS
+from ..attention.results import PARTS, RESULTS
+from ..common.arrays import KERNEL_TYPE
 from ..reference.gpu import ceil_div, even_part, round_up
 from ..reference.slabs import slabs
 from ..reference.turboquant import PromptPlan

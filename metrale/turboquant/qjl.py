@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from .. import arrays, reference, runtime
-from ..arrays import FLOATS, Array
+from .. import reference, runtime
+from ..common import arrays
+from ..common.arrays import FLOATS, Array
 from ..reference.floats import F32
 from ..reference.turboquant.layout import QJL
 from . import checks, kernels

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from .. import arrays
+from ..common import arrays
 from ..reference.turboquant.layout import QJL, SIDES, Layout, Storage
 from . import checks
 from .files import Contents

@@ -28,11 +28,16 @@ class Experts:
 
     up: Sequence[Any]
     down: Sequence[Any]
-    gate: Sequence[Any] | None
-    activation: str
+    gate: Sequence[Any] | None = None
+    activation: str = ""
+    """By default "silu" with a gate, and "relu2" without."""
     clamp: float | None = None
     first_id: int = 0
     layer_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.activation:
+            object.__setattr__(self, "activation", "relu2" if self.gate is None else "silu")
 
     @property
     def sizes(self) -> Sizes:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ... import decode
-from ...arrays import FLOATS, HALVES
+from ...common.arrays import FLOATS, HALVES
 from ...reference.floats import F32
 from ...reference.nvfp4 import BLOCK
 from .draw import Call, Draw

@@ -10,7 +10,7 @@ from ml_dtypes import finfo
 from numpy.typing import DTypeLike
 
 from ... import nvfp4
-from ...arrays import INDEX_TYPES
+from ...common.arrays import INDEX_TYPES
 from ...reference.floats import BF16, E4M3_NAN, F32, U8, round_to
 from ...reference.gpu import ceil_div
 from ...reference.nvfp4 import BLOCK

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ... import fp8kv
-from ...arrays import FLOATS
+from ...common.arrays import FLOATS
 from ...fp8kv.storage import SCALE_FORMATS
 from ...reference.floats import BF16, F32, U8
 from .draw import Call, Draw, Shape

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ... import moe
-from ...arrays import FLOATS, HALVES
+from ...common.arrays import FLOATS, HALVES
 from ...reference.floats import F32
 from ...reference.moe.routing import SCORINGS
 from ...reference.nvfp4 import BLOCK

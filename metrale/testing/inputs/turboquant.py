@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ... import arrays, turboquant
-from ...arrays import FLOATS, HALVES
+from ... import turboquant
+from ...common import arrays
+from ...common.arrays import FLOATS, HALVES
 from ...reference.floats import F32, round_to
 from .draw import Built, Call, Draw
 

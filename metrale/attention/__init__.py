@@ -1,0 +1,1 @@
+"""Attention over a view of a KV cache."""

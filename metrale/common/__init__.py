@@ -1,0 +1,1 @@
+"""What every family uses: argument checks and arrays, reprs, and atomic writes."""

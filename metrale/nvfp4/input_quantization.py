@@ -1,0 +1,81 @@
+"""The x of a product: 16-bit values, values to quantise in the call (W4A4), or an NVFP4 tensor."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .. import runtime
+from ..common import arrays
+from ..common.arrays import HALVES, Array, Device
+from ..reference.floats import BF16, F32
+from .quantization import Rule, checked_rule
+from .tensor import Tensor, require_blocks
+
+Scale = tuple[int, int, int]
+"""The fields of the kernels' GlobalScale."""
+NO_SCALE: Scale = (0, 0, 0)
+
+
+def checked(operation: str, x: object, dtype: DTypeLike | None) -> tuple[Array, np.dtype, Device]:
+    """x, the dtype of the result, and the device."""
+    if isinstance(x, Tensor):
+        if x.global_scale.ndim:
+            raise ValueError(f"{operation}: x has a global scale for each row; it must have one")
+        chosen = BF16 if dtype is None else dtype
+        return x, arrays.checked_dtype(f"{operation}: dtype", chosen, HALVES), x._device
+    found = arrays.array(f"{operation}: x", x, HALVES, 1)
+    if dtype is not None:
+        arrays.checked_dtype(f"{operation}: dtype", dtype, (found.dtype,))
+    return found, found.dtype, arrays.device_of(found)
+
+
+def rule_for(
+    name: str,
+    shape: tuple[int, ...] | None,
+    recipe: str | None,
+    amax: object,
+    global_scale: object,
+    device: Device,
+) -> Rule | None:
+    """How to quantise the operand called `name`, if at all. A shape of None means it is NVFP4."""
+    if recipe is None and amax is None and global_scale is None:
+        return None
+    if shape is None:
+        raise TypeError(f"{name} is NVFP4 already; give no recipe and no scale for it")
+    if recipe is None:
+        raise ValueError(f"{name}_recipe is missing, so the scale given for it has no use")
+    require_blocks(name, shape)
+    return checked_rule(f"{name}_", recipe, amax, global_scale, device)
+
+
+def shape_if_plain(x: Array | Tensor) -> tuple[int, ...] | None:
+    return None if isinstance(x, Tensor) else x.shape
+
+
+def slabs(
+    x: Array | Tensor, rule: Rule | None, m: int, size: int, dtype: np.dtype, device: int
+) -> Iterator[tuple[int, Array, Scale]]:
+    """The m tokens of a dense x in runs of `size`, as the tensor cores need them.
+
+    Yields the first token's index, a 16-bit matrix, and its global scale.
+    """
+    k = x.shape[-1]
+    if rule is None and not isinstance(x, Tensor):
+        matrix = x if x.ndim == 2 else x.reshape(m, k)
+        for first in range(0, m, size):
+            yield first, matrix if size >= m else matrix[first : first + size], NO_SCALE
+        return
+
+    workspace = runtime.empty((size, k), dtype, device, workspace="rounded x")
+    if rule is not None:
+        rule, global_scale = rule.settled_for(x), runtime.empty((), F32, device)
+    for first in range(0, m, size):
+        slab = workspace if first + size <= m else workspace[: m - first]
+        if isinstance(x, Tensor):
+            x._storage.dequantize(first, first + len(slab), NO_SCALE, slab)
+            yield first, slab, x._global_scale_argument
+        elif rule is not None:
+            source = x if size == m else x.reshape(m, k)[first : first + size]
+            rule.round_values(source, slab, global_scale)
+            yield first, slab, (global_scale.data.ptr, 0, rule.divides)

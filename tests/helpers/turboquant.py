@@ -1,0 +1,123 @@
+from functools import partial
+
+import numpy as np
+import pytest
+
+from helpers import A100, as_float64, assert_all_same, gaussian, host, on, planned_for
+from metrale import turboquant
+from metrale.reference import H100, Gpu
+from metrale.reference.floats import BF16, F16, F32
+from metrale.reference.turboquant import Layout, PromptPlan, plan
+from metrale.turboquant import kernels, prompts
+
+FORMATS = [4, 3, 2, "qjl", 16]
+every_format = pytest.mark.parametrize("bits", FORMATS)
+paged_formats = pytest.mark.parametrize("bits", FORMATS[:3])
+
+
+def tokens(seed, batch, count, heads, head_dim, dtype=BF16):
+    """Keys and values."""
+    return [gaussian(2 * seed + i, batch, count, heads, head_dim, dtype=dtype) for i in range(2)]
+
+
+def filled(device, k, v, *, counts=None, spare=0, **options):
+    batch, count, heads, head_dim = k.shape
+    cache = turboquant.Cache(batch, heads, head_dim, count + spare, device=device, **options)
+    cache.append(on(device, k), on(device, v), counts=counts)
+    return cache
+
+
+def filled_over_nan(device, k, v, *, counts, bits):
+    """With far more room than it needs, and NaN of every float type wherever it holds no token."""
+    batch, _, heads, head_dim = k.shape
+    cache = turboquant.Cache(batch, heads, head_dim, 9000, bits=bits, dtype=BF16, device=device)
+    for name, array in cache._storage.items():
+        if name != "requests":
+            array.view(np.uint8)[...] = 0xFF
+    cache.append(on(device, k), on(device, v), counts=counts)
+    return cache
+
+
+def both(run):
+    assert_all_same(run("cuda"), run("cpu"))
+
+
+def attend_on(device, q, cache, k=None, v=None, **options):
+    """The output and the log-sum-exp, on the host."""
+    results = turboquant.attend(
+        on(device, q), cache, k=on(device, k), v=on(device, v), return_lse=True, **options
+    )
+    return [host(result) for result in results]
+
+
+def stored(cache):
+    """All that a cache holds, on the host."""
+    return [
+        cache.lengths,
+        *(host(view).copy() for views in cache._used() for view in views.values()),
+    ]
+
+
+def float64_attention(q, k, v, seen=None, scale=None):
+    """`seen` is how many tokens each query [batch, tokens] sees; all by default."""
+    q, k, v = map(as_float64, (q, k, v))
+    k, v = (side.repeat(q.shape[2] // side.shape[2], axis=2) for side in (k, v))
+    scores = np.einsum("bqhd,bthd->bqht", q, k, optimize=True)
+    scores *= q.shape[-1] ** -0.5 if scale is None else scale
+    if seen is not None:
+        scores = np.where(
+            np.arange(k.shape[1]) < np.asarray(seen)[..., None, None], scores, -np.inf
+        )
+    lse = np.logaddexp.reduce(scores, axis=-1, initial=-np.inf)
+    weights = np.exp(scores - np.nan_to_num(lse)[..., None])
+    return np.einsum("bqht,bthd->bqhd", weights, v, optimize=True), lse
+
+
+def exercise(gpu, bits, lengths, heads, group, count, head_dim, device):
+    """Appends, attends to the whole cache, and then attends causally."""
+    batch = len(lengths)
+    k, v = tokens(0, batch, max(lengths), heads, head_dim)
+    q = gaussian(9, batch, count, heads * group, head_dim, sigma=2)
+    counts = [count - request % 3 * count // 2 for request in range(batch)]
+    cache = filled(device, k, v, counts=lengths, spare=count, bits=bits)
+    with planned_for(gpu, device):
+        whole = attend_on(device, q[:, :3], cache, dtype=F32, scale=0.2)
+        new = tokens(1, batch, count, heads, head_dim)
+        causal = attend_on(device, q, cache, *new, counts=counts, dtype=F32)
+    merged = turboquant.merge(
+        *([on(device, a[:, 0]), on(device, b[:, 0])] for a, b in zip(whole, causal, strict=True))
+    )
+    return [*whole, *causal, *merged, *stored(cache), *cache.decode()]
+
+
+DIGEST_CASES = {
+    f"turboquant/{bits}/{name}": partial(exercise, gpu, bits, *sizes)
+    for bits in FORMATS
+    for name, (gpu, *sizes) in {
+        "decode": (H100, [600], 8, 4, 1, 128),
+        "rounds": (Gpu(90, 1), [3300, 30, 0, 70, 9, 200], 1, 8, 1, 32),
+        "chunk": (Gpu(90, 2), [100, 3], 1, 3, 40, 80),
+        "prompt": (Gpu(90, 2), [300, 3], 1, 4, 70, 80),
+        "split prompt": (Gpu(90, 4), [600], 1, 2, 128, 128),
+        "portable": (A100, [300, 50], 2, 2, 2, 64),
+    }.items()
+}
+
+
+def variants(gpu):
+    yield "attention/merge.cu", {"ELEMENT": "F16", "HOPPER": int(gpu.is_hopper)}
+    for bits, head_dim, dtype, count in [
+        (3, 80, F16, 1),
+        (2, 256, BF16, 1),
+        ("qjl", 64, BF16, 50),
+        (16, 32, F16, 1),
+    ]:
+        site = kernels.Site(Layout(2, 2, head_dim, 1 << 22, bits), dtype, 0, gpu)
+        cut = plan(site.layout, count, 4, gpu=gpu)
+        yield kernels.encoder_of(site)
+        yield kernels.decoder_of(site, F32)
+        yield kernels.ATTEND_SOURCE, kernels.attend_defines(site, cut, 4)
+        if isinstance(many := plan(site.layout, count * 64, 4, gpu=gpu), PromptPlan):
+            yield kernels.decoder_of(site, dtype)
+            yield prompts.SOURCE, prompts.defines(site, many, 4, dtype, bits == 2)
+    yield kernels.FINISH_SOURCE, kernels.step_defines(site, cut) | {"JOIN_LANES": 8}
