@@ -206,7 +206,7 @@ def two_gpus(monkeypatch):
     monkeypatch.setattr(runtime, "on_device", on_device)
     monkeypatch.setattr(foreign_arrays, "_sources", lent)
     monkeypatch.setattr(
-        foreign_arrays, "borrow", lambda view, source: lent.update({id(view): source})
+        foreign_arrays, "track", lambda view, source: lent.update({id(view): source})
     )
 
 
