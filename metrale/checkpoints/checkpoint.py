@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .. import nvfp4
-from ..reference.floats import E4M3_NAN
+from ..reference.floats import E4M3, E4M3_NAN, F32
 from .files import CheckpointError, Stored
 from .layers import FLOAT_DTYPES, is_calibration
 from .layouts import LAYOUTS, SCALES, Layout
@@ -21,6 +21,8 @@ Progress = Callable[[int, int], None]
 """Is told how many steps are done, and how many there are."""
 
 _RESIDENT_BYTES = 1 << 25
+_WEIGHT_SCALE = re.compile(r"^(w_?)?scale|weight|quant", re.IGNORECASE)
+_SAMPLE_VALUES = 4096
 
 
 class OtherFormatError(CheckpointError):
@@ -126,10 +128,8 @@ class Checkpoint(Mapping[str, np.ndarray]):
 
     def _plain_weight(self, module: str, fields: dict[str, str]) -> np.ndarray:
         name = fields.get("weight")
-        is_matrix = name is not None and len(self.shape_of(name)) > 1
         for field, other in fields.items():
-            is_scale = is_matrix and "scale" in field.lower() and not is_calibration(other)
-            if field.startswith(SCALES) or (is_scale and "." not in field):
+            if field.startswith(SCALES) or (name and self._is_scaled_by(name, field, other)):
                 raise OtherFormatError(
                     f"{module} has a {field} but no NVFP4 global scale (weight_scale_2 or "
                     f"weight_global_scale) in {self.file_of(other)}, so it is incomplete or "
@@ -146,6 +146,16 @@ class Checkpoint(Mapping[str, np.ndarray]):
                 "incomplete or quantised in another format"
             )
         return self[name]
+
+    def _is_scaled_by(self, weight: str, field: str, other: str) -> bool:
+        """A model's own parameter, such as a head's logit_scale, belongs to no quantisation."""
+        if len(self.shape_of(weight)) < 2 or "." in field or "scale" not in field.lower():
+            return False
+        return not is_calibration(other) and (
+            self.dtype_of(weight) not in FLOAT_DTYPES
+            or bool(_WEIGHT_SCALE.search(field))
+            or _could_be_codes(self[weight])
+        )
 
     def _nvfp4_weight(
         self, module: str, layout: Layout, fields: dict[str, str], copy: bool
@@ -186,6 +196,13 @@ class Checkpoint(Mapping[str, np.ndarray]):
         transforms = json.dumps(self.quantization.get("transform_config"))
         locations = re.findall(r'"location": "(\w+)"', transforms)
         return next((place for place in locations if not place.startswith("weight")), None)
+
+
+@np.errstate(all="ignore")
+def _could_be_codes(weight: np.ndarray) -> bool:
+    """Integer or FP8 codes that were cast to a wider type."""
+    sample = weight.flat[:_SAMPLE_VALUES].astype(F32)
+    return bool(((sample == sample.round()) | (sample == sample.astype(E4M3).astype(F32))).all())
 
 
 def _by_row(global_scale: np.ndarray, rows: tuple[int, ...]) -> np.ndarray:

@@ -8,13 +8,13 @@ from .descriptions import Description, Scheme, described, layout_named
 from .findings import Finding
 from .fusion import known_groups
 from .layers import FLOAT_DTYPES, in_order
-from .layouts import COMPRESSED_TENSORS, CONFIG, MODELOPT, MODELOPT_CONFIG, Layout
+from .layouts import CONFIG, MODELOPT, MODELOPT_CONFIG, Layout
 from .places import text_settings
 from .roles import Roles
 
 
 def in_settings(
-    checkpoint: Checkpoint, layouts: dict[str, Layout], modelopt_file: dict[str, Any]
+    checkpoint: Checkpoint, layouts: dict[str, Layout], modelopt_file: dict[str, Any] | None
 ) -> Iterator[Finding]:
     descriptions, found = _descriptions(checkpoint, {*layouts.values()}, modelopt_file)
     yield from found
@@ -26,14 +26,15 @@ def in_settings(
 
 
 def _descriptions(
-    checkpoint: Checkpoint, stored: set[Layout], modelopt_file: dict[str, Any]
+    checkpoint: Checkpoint, stored: set[Layout], modelopt_file: dict[str, Any] | None
 ) -> tuple[list[Description], list[Finding]]:
     """Loaders differ in which of the two files they read, so the tensors are held to both."""
     vendors = " and ".join(sorted(layout.name for layout in stored))
     if len(stored) > 1:
         return [], [Finding("config", f"the layers are in two layouts: {vendors}")]
     main = checkpoint.quantization or text_settings(checkpoint.config).get("quantization_config")
-    if COMPRESSED_TENSORS in stored and checkpoint.config and not main:
+    is_in_own_file = MODELOPT in stored and modelopt_file != {}
+    if stored and checkpoint.config and not (main or is_in_own_file):
         return [], [Finding("config", f"{CONFIG} has no quantization_config, which loaders need")]
     descriptions, found = [], []
     for file, settings in {CONFIG: main, MODELOPT_CONFIG: modelopt_file}.items():

@@ -14,6 +14,7 @@ from .layers import FLOAT_DTYPES, is_calibration, largest_magnitude
 from .layouts import LAYOUTS, SCALES, Layout
 
 _SIGNED_FLOATS = (*FLOAT_DTYPES, "F8_E4M3", "F8_E5M2")
+_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 _MAGNITUDES = 0x7777777777777777  # of a block's 16 codes
 _TWO_OR_MORE = 0x4444444444444444
 _LEAST_PILE_BLOCKS, _LEAST_PILE_SHARE = 16, 0.01
@@ -32,9 +33,11 @@ class Finding:
 
 def in_values(checkpoint: Checkpoint, name: str) -> Iterator[Finding]:
     if checkpoint.dtype_of(name) in _SIGNED_FLOATS:
-        largest = largest_magnitude(checkpoint[name])
-        if not math.isfinite(largest):
+        values = checkpoint[name]
+        if not math.isfinite(largest := largest_magnitude(values)):
             yield Finding("not-finite", f"{name} holds {largest}")
+        elif name.endswith(_CACHE_SCALES) and values.size == 1 and values.flat[0] <= 0:
+            yield Finding("zero", f"{name} is not positive; the cache was never calibrated")
 
 
 def in_module(checkpoint: Checkpoint, module: str, codes: str | None) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """The matrices that a server joins into one, which then has one global scale and one format."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from .places import Shapes
 
@@ -24,12 +24,15 @@ def is_known_projection(module: str) -> bool:
     return module.rpartition(".")[2] in (*_FUSED_AS, *_OUTPUTS)
 
 
-def known_groups(modules: Iterable[str]) -> list[list[str]]:
+def known_groups(modules: Sequence[str]) -> list[list[str]]:
     """What vLLM or SGLang is known to fuse. A module that they do not is a group of one."""
-    groups = defaultdict[tuple[str, str], list[str]](list)
+    groups, present = defaultdict[tuple[str, str], list[str]](list), set(modules)
     for module in modules:
         parent, _, last = module.rpartition(".")
-        groups[parent, _FUSED_AS.get(last, last)].append(module)
+        first = _FUSED_AS.get(last, last)
+        if first == "query" and f"{parent}.query" not in present:
+            first = last  # RWKV's MLP is a key and a value
+        groups[parent, first].append(module)
     return list(groups.values())
 
 

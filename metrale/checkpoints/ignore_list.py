@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from fnmatch import translate
 from itertools import combinations
 
-from .layers import in_order
+from .layers import TOWER_WORDS, in_order
 from .layouts import MODELOPT, Layout
 from .places import place_of
 from .roles import DRAFT, TOWER
@@ -35,8 +35,8 @@ def ignore_list(selection: Selection, layout: Layout) -> list[str]:
         globs.update(_globs(name, why, holder, stacks))
 
     patterns = sorted(globs if layout is MODELOPT else map(_as_regex, globs))
-    if layout is not MODELOPT and stacks != {_USUAL_STACK}:
-        patterns.append(_OUTSIDE_THE_LAYERS)  # such as a tied head of another name
+    if layout is not MODELOPT and (stacks != {_USUAL_STACK} or TOWER in selection.left.values()):
+        patterns.append(_OUTSIDE_THE_LAYERS)  # such as a projector, or a tied head of another name
     safe = [each for each in patterns if not any(map(matcher([each], layout), quantized))]
     return [*in_order(names), *safe]
 
@@ -49,6 +49,7 @@ def _globs(name: str, why: str, holder: str | None, stacks: set[str]) -> Iterato
         ours = {part for stack in stacks for part in stack.split(".")}
         tower = next((part for part in name.split(".") if part not in ours), None)
         yield from [f"*{tower}.*"] if tower and not tower.isdecimal() else []
+        yield from (f"*{word}*" for word in TOWER_WORDS)  # vision_model may become vision_tower
     elif why == DRAFT:
         yield f"*{layer}.*"
     elif holder:  # a server has one module for them, and asks for it or for its first expert

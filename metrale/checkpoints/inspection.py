@@ -79,11 +79,12 @@ def inspect(
     )
 
 
-def _modelopt_file(source: str | os.PathLike[str]) -> dict[str, Any]:
+def _modelopt_file(source: str | os.PathLike[str]) -> dict[str, Any] | None:
+    """Empty if the model has none, and None if that is not known."""
     try:
         folder = folder_with(source, MODELOPT_CONFIG)
     except CheckpointError:  # offline, the cache has only what was needed so far
-        return {}
+        return None
     return settings(folder, MODELOPT_CONFIG)[MODELOPT_CONFIG]
 
 

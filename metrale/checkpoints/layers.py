@@ -9,14 +9,15 @@ from .. import nvfp4
 from ..common.arrays import FLOATS
 from ..reference.nvfp4 import BLOCK
 
-OTHER_TOWER = re.compile(r"(.*(vision|visual|audio|projector)|(.*\.)?mtp\.)")
+TOWER_WORDS = ("vision", "visual", "audio", "projector")
+OTHER_TOWER = re.compile(rf"(.*({'|'.join(TOWER_WORDS)})|(.*\.)?mtp\.)")
 """Matches the start of what is no part of the language model proper."""
 FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 """As safetensors names them."""
 
 _LOOKUP_TABLE = re.compile(r"(embed_tokens|embed_in|embed_positions|embeddings?|wte|wpe|^shared)$")
 _CALIBRATION = re.compile(
-    r"""(^|\.)(
+    r"""(^|\.)_?(
         (q|k|v|p|kv|query|key|value|prob|softmax|fa_[qkv]|input|output)
         (_cache|_output|_bmm|_global|_quantizer)*
         [._]_?(scale(_2|_inv|_input)?|scaling_factor|zero_point|offset|a?max|bias_value)

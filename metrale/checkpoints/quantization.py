@@ -28,6 +28,7 @@ from .selection import Selection, select
 from .writing import copy_companions, folder_with_companions, new_folder, write_json, write_shards
 
 _QUANTIZED_ENDINGS = (".weight_scale", ".weight_scale_inv", ".weight_packed", ".qweight")
+_REARRANGED_FAMILIES = ("ergo", "gte", "hrm_text", "jina_embeddings_v3", "nomic_bert", "pi0")
 _LEAST_INVERTIBLE_AMAX = 2.0**-110  # below it, a global scale's reciprocal would overflow
 
 
@@ -63,7 +64,8 @@ def quantize(
 ) -> Written:
     """Write a model, from a folder or the hub, to a new folder with NVFP4 weights (W4A16).
 
-    layout: "compressed-tensors" or "modelopt". By default the first, unless experts are quantised.
+    layout: "compressed-tensors" or "modelopt". By default the first, unless transformers would
+        run it wrongly, as it does quantised experts.
     recipe: as for `nvfp4.quantize`. The layout's own name gives that vendor's bytes.
     ignore: patterns such as "*.down_proj", of modules to leave as they are.
     shard_bytes: the size of a file, which also bounds the memory that is used.
@@ -89,11 +91,11 @@ def quantize(
     for module in {*modules} & {*checkpoint.modules()}:
         checkpoint.weight(module, copy=False)  # refuses one beside a scale or an adapter
 
-    # transformers drops the global scales of experts in compressed-tensors' layout, and gives no
-    # error. It refuses ModelOpt's layout, which the servers read as well.
     has_experts = any(map(experts_of, modules))
-    is_at_risk = has_experts and recipe != COMPRESSED_TENSORS.name
-    chosen = LAYOUTS[layout] if layout else MODELOPT if is_at_risk else COMPRESSED_TENSORS
+    if layout is None:  # transformers refuses ModelOpt's layout, which the servers read as well
+        is_at_risk = _is_misread(checkpoint, has_experts) and recipe != COMPRESSED_TENSORS.name
+        layout = (MODELOPT if is_at_risk else COMPRESSED_TENSORS).name
+    chosen = LAYOUTS[layout]
 
     companions, warnings = folder_with_companions(source)
     tensors = _converted(checkpoint, selection, chosen, recipe, site, progress)
@@ -136,6 +138,14 @@ def _unquantized_model(source: str | os.PathLike[str]) -> Path:
     return folder
 
 
+def _is_misread(checkpoint: Checkpoint, has_experts: bool) -> bool:
+    """Whether transformers would lose global scales in compressed-tensors' layout, with no error.
+
+    It does wherever it joins or splits matrices as it loads them, or renames those that are left.
+    """
+    return has_experts or checkpoint.config.get("model_type") in _REARRANGED_FAMILIES
+
+
 def _warnings(
     checkpoint: Checkpoint, layout: Layout, stacked_share: float, has_experts: bool
 ) -> Iterator[str]:
@@ -149,10 +159,11 @@ def _warnings(
             "vLLM's Marlin kernel (0.25 and 0.36) applies Llama 4's routing weights twice, to any "
             "NVFP4 experts, with no error. For vLLM, ignore '*.experts.*'."
         )
-    elif has_experts and layout is COMPRESSED_TENSORS:
+    elif layout is COMPRESSED_TENSORS and _is_misread(checkpoint, has_experts):
         yield (
-            "transformers 5.27 runs experts in this layout wrongly, with no error, as it does the "
-            "vendor's own. Give this model only to vLLM, SGLang or metrale."
+            f"transformers 5.27 runs {'experts' if has_experts else 'this family'} in this layout "
+            "wrongly, with no error, as it does the vendor's own. Give this model only to vLLM, "
+            "SGLang or metrale."
         )
 
 

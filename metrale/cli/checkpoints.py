@@ -24,7 +24,7 @@ def quantize(
     target: Annotated[str, typer.Argument(help="A new folder.", show_default=False)],
     layout: Annotated[
         str | None,
-        typer.Option(help=f"{' or '.join(LAYOUTS)}. By default the first, unless it has experts."),
+        typer.Option(help=f"{' or '.join(LAYOUTS)}. By default, the one that is safe."),
     ] = None,
     recipe: Annotated[str, typer.Option(help=", ".join(nvfp4.RECIPES))] = "search",
     ignore: Annotated[

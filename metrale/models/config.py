@@ -1,6 +1,7 @@
 """What the decoder needs of a config.json, which is refused if it asks for anything else."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -153,6 +154,12 @@ def _rope(given: dict[str, Any], positions: int) -> tuple[float, dict[str, Any],
                 )
         key, scaling = "rope_scaling", scaling | added
     scaling = outer | scaling
+    if outer and outer["rope_theta"] != scaling["rope_theta"]:
+        warnings.warn(
+            f"config.json: rope_theta {outer['rope_theta']!r} is not applied, as in transformers; "
+            f"{key} has {scaling['rope_theta']!r}",
+            stacklevel=1,
+        )
     theta = arrays.real("rope_theta", scaling.pop("rope_theta", 10000.0))
     if theta <= 1:
         raise ValueError(f"rope_theta is {theta}; it must be above 1")

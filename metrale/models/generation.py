@@ -79,7 +79,12 @@ def checked_sampling(
 
 
 def read_generation(source: str | os.PathLike[str]) -> Generation:
-    folder = checkpoints.folder_with(source, CONFIG, _FILE, *tokens.FILES)
+    try:
+        folder = checkpoints.folder_with(source, CONFIG, _FILE, *tokens.FILES)
+    except CheckpointError:  # offline, the cache has only what was needed so far
+        folder = checkpoints.folder_with(source, CONFIG, _FILE)
+        message = f"{source}: not all tokenizer files are cached, so eos_token may not stop a reply"
+        warnings.warn(message, stacklevel=3)
     files = checkpoints.settings(folder, CONFIG, _FILE)
     stop_ids = tokens.eos_ids(folder).union(*(_stop_ids(*pair) for pair in files.items()))
     file = _FILE if files[_FILE] else CONFIG  # where older models keep these settings

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import checkpoints
 from ..checkpoints import CheckpointError
@@ -19,6 +19,7 @@ from .tokens import FILES, SETTINGS, VOCABULARY, Declared, read_vocabulary
 
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/default.jinja")
 _PROCESSOR_TEMPLATE = "chat_template.json"
+_SPACES = (" ", "Ġ", "▁")  # as it is, and in byte-level and SentencePiece vocabularies
 
 
 class Tokenizer:
@@ -31,6 +32,7 @@ class Tokenizer:
         self._tokenizer.encode_special_tokens = bool(
             self._declared.settings.get("split_special_tokens")
         )
+        _warn_of_prefix_space(self._tokenizer, self._declared.settings.get("add_prefix_space"))
         self.template = _template(folder, self._declared.settings.get("chat_template"))
 
     def encode(self, text: str) -> list[int]:
@@ -93,6 +95,18 @@ class Tokenizer:
             if token in text:
                 raise CheckpointError(problem)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+
+def _warn_of_prefix_space(tokenizer: Any, is_wanted: object) -> None:
+    """Some of transformers' tokenizer classes rebuild tokenizer.json by that setting."""
+    if isinstance(is_wanted, bool):
+        first = "".join(tokenizer.encode("a", add_special_tokens=False).tokens)
+        if first.startswith(_SPACES) != is_wanted:
+            warnings.warn(
+                f"add_prefix_space of {SETTINGS} is not applied: {VOCABULARY} puts "
+                f"{'no' if is_wanted else 'a'} space before a text",
+                stacklevel=3,
+            )
 
 
 def _template(folder: Path, template: object) -> str | None:

@@ -13,7 +13,7 @@ _SPECIAL, _ADDED = "special_tokens_map.json", "added_tokens.json"
 FILES = (VOCABULARY, SETTINGS, _SPECIAL, _ADDED)
 
 _BY_ID = "added_tokens_decoder"
-_LISTS = ("additional_special_tokens", "extra_special_tokens")
+_LISTS = ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens")
 _FIRST_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MOST_UNUSED_IDS = 1 << 16

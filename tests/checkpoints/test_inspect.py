@@ -17,7 +17,11 @@ FC, DOWN = f"{MLP}.fc", f"{MLP}.down_proj"
 
 
 def findings(folder, tensors, **config):
-    summary = checkpoints.inspect(save_model(folder, tensors, **config))
+    """Without settings, of the tensors alone."""
+    save_model(folder, tensors, **config)
+    if not config:
+        (folder / "config.json").unlink()
+    summary = checkpoints.inspect(folder)
     return [f"{finding.problem}: {finding.message}" for finding in summary.findings]
 
 
@@ -86,7 +90,7 @@ def test_healthy_weights_are_not_flagged(tmp_path, recipe):
         (layer() | {f"{FC}.input_scale": np.array(np.nan, F32)}, f"not-finite: {FC}.input_scale"),
         ({"norm.weight": np.array([1, -np.inf], F16)}, "not-finite: norm.weight holds inf"),
         (layer() | layer("b", layout=COMPRESSED_TENSORS), "config: the layers are in two layouts"),
-        (layer(layout=COMPRESSED_TENSORS), "config: config.json has no quantization_config"),
+        (layer() | {f"{ATTENTION}.k_scale": np.zeros(1, F32)}, f"zero: {ATTENTION}.k_scale"),
     ],
 )
 def test_each_fault_is_flagged_once(tmp_path, tensors, start):
@@ -106,6 +110,12 @@ def test_fused_parts_must_agree(tmp_path):
         (found,) = findings(tmp_path, tensors)
         assert found.startswith("fused: ")
         assert words in found
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values())
+def test_a_model_that_does_not_say_it_is_quantised_is_flagged(tmp_path, layout):
+    (found,) = findings(tmp_path, layer(layout=layout), model_type="llama")
+    assert found.startswith("config: config.json has no quantization_config")
 
 
 def test_a_config_of_the_other_vendor_is_flagged(tmp_path):
@@ -211,7 +221,7 @@ def test_a_layer_that_no_group_targets_is_flagged(tmp_path):
 def test_modelopt_s_own_file_is_held_to_the_tensors(tmp_path):
     older = {"quant_algo": "W4A16_NVFP4", "exclude_modules": [f"{MLP}*"]}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": older}))
-    (found,) = findings(tmp_path, layer())
+    (found,) = findings(tmp_path, layer(), model_type="llama")
     assert found == f"ignore-list: {FC} is NVFP4, but by hf_quant_config.json it is not quantised"
 
 

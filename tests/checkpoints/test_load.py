@@ -172,6 +172,7 @@ def test_a_broken_link_is_not_passed_over(sharded, name):
         (np.uint8, "m.weight.absmax"),
         (np.int32, "m.scales"),
         *((BF16, n) for n in ("m.scale", "m.scale_weight", "m_scale", "m.pre_quant_scale")),
+        (BF16, "m.row_scale"),
     ],
 )
 def test_codes_are_never_taken_for_weights(tmp_path, dtype, scale):
@@ -179,6 +180,23 @@ def test_codes_are_never_taken_for_weights(tmp_path, dtype, scale):
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(checkpoints.OtherFormatError, match=r"model\.safetensors"):
         checkpoints.load(tmp_path).weight("m")
+
+
+def test_a_weight_s_scale_is_told_from_a_parameter_of_the_model(tmp_path):
+    def beside(weight, field):
+        tensors = {"m.weight": weight, f"m.{field}": np.full(1, 0.5, F32)}
+        save_file(tensors, tmp_path / "model.safetensors")
+        return checkpoints.load(tmp_path).weight("m")
+
+    weight = gaussian(0, 16, 16)
+    for field in "logit_scale", "global_scale":
+        assert_same_bytes(beside(weight, field), weight)
+        assert checkpoints.inspect(tmp_path).findings == []
+        with pytest.raises(checkpoints.OtherFormatError, match=field):
+            beside(weight.astype(E4M3).astype(BF16), field)
+    for field in "scale", "w_scales", "scale_weight", "pre_quant_scale":
+        with pytest.raises(checkpoints.OtherFormatError, match=field):
+            beside(weight, field)
 
 
 def test_a_lora_matrix_inside_a_module_is_refused(tmp_path):

@@ -212,3 +212,28 @@ def test_what_is_left_is_listed_whatever_a_loader_puts_before_it(layout):
         assert is_ignored(new, module)
     assert len(written.quantized) == 2
     assert not any(is_ignored(new, module) for module in (f"{text}.0.mlp.fc", *written.quantized))
+
+
+@every_layout
+def test_a_tower_is_listed_whatever_a_loader_calls_it(layout):
+    tower = matrices("vision_model.encoder.layers.0.attn.qkv", "mlp_AR.linear_1")
+    written, new = quantized(WEIGHTS | tower, layout=layout)
+    for module in "model.vision_tower.layers.0.attention.k_proj", "model.projector.linear_1":
+        assert is_ignored(new, module)
+    assert is_ignored(new, "model.connector.fc") or layout == "modelopt"
+    assert not any(is_ignored(new, module) for module in written.quantized)
+
+
+def test_a_family_whose_matrices_transformers_splits_gets_the_layout_that_it_refuses():
+    config = {"model_type": "nomic_bert"}
+    written, _ = quantized(WEIGHTS, config)
+    assert (written.layout, written.warnings) == ("modelopt", [])
+    written, _ = quantized(WEIGHTS, config, layout="compressed-tensors")
+    assert "runs this family in this layout wrongly" in written.warnings[0]
+
+
+def test_a_key_and_a_value_without_a_query_are_not_fused():
+    mlp = matrices(f"{MLP}.key", shape=(64, 32)) | matrices(f"{MLP}.value", shape=(32, 64))
+    mlp[f"{MLP}.value.weight"] *= 2
+    _, new = quantized(mlp)
+    assert new.weight(f"{MLP}.key").global_scale != new.weight(f"{MLP}.value").global_scale

@@ -230,6 +230,12 @@ def test_an_option_that_transformers_ignores_is_named():
     assert config == config_with(rope_scaling=YARN)
 
 
+def test_a_theta_that_rope_parameters_overrides_is_named():
+    with pytest.warns(UserWarning, match="rope_theta 500000.0 is not applied"):
+        config = config_with(rope_parameters={"rope_theta": 1e4}, rope_theta=5e5)
+    assert config.rope_theta == 1e4
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -273,6 +279,7 @@ ODD += [1 + 1e-15, True, "1", [], [[]], {"a": 1}]
 
 
 @pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3-moe", "granite-moe"])
+@pytest.mark.filterwarnings("ignore:.*rope_theta .* is not applied")
 def test_an_odd_value_in_the_config_is_accepted_or_named(family):
     config = recorded_model(family)[0]
     rope = config["rope_parameters"] | (YARN if family == "qwen2" else {})

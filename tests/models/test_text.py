@@ -42,6 +42,7 @@ def by_id(id_, content="<e>", **flags):
         ({"tokenizer_config": {"eos_token": "<e>", "bos_token": "<b>"}}, NEXT + 1, "hi"),
         ({"tokenizer_config": {"additional_special_tokens": ["<e>"]}}, NEXT, "hi"),
         ({"tokenizer_config": {"extra_special_tokens": {"image_token": "<e>"}}}, NEXT, "hi"),
+        ({"tokenizer_config": {"model_specific_special_tokens": {"a_token": "<e>"}}}, NEXT, "hi"),
         ({"added_tokens": {"<e>": NEXT + 1, "<b>": NEXT}}, NEXT + 1, "h<e>i"),
         ({"special_tokens_map": {"pad_token": {"content": "<e>"}}}, NEXT, "hi"),
         ({"special_tokens_map": {"eos_token": "<e>"}, "added_tokens": {"<e>": 12}}, 12, "hi"),
@@ -81,6 +82,21 @@ def test_a_bos_that_only_the_settings_ask_for_is_named(tmp_path):
     folder = with_tokenizer(tmp_path, tokenizer_config={"bos_token": "<b>", "add_bos_token": True})
     with pytest.warns(UserWarning, match="add_bos_token"):
         assert models.Tokenizer(folder).encode("hi") == [6, 7]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_prefix_space_that_the_files_disagree_on_is_named(tmp_path, is_added):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "Ġ": 1}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=is_added)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (file := tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"add_prefix_space": is_added})
+    )
+    assert models.Tokenizer(tmp_path).encode("a") == [1] * is_added + [0]
+    file.write_text(json.dumps({"add_prefix_space": not is_added}))
+    with pytest.warns(UserWarning, match="add_prefix_space"):
+        models.Tokenizer(tmp_path)
 
 
 def test_a_processor_s_chat_template_is_found(tmp_path):
@@ -155,6 +171,18 @@ def test_the_tokenizer_s_eos_token_stops_a_reply(device, folder, file):
 def test_an_eos_token_s_id_needs_no_tokenizer_json(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(by_id(7) | {"eos_token": "<e>"}))
     assert models.load(tiny(tmp_path, "qwen3", eos_token_id=[2, 3])).stop_ids == {2, 3, 7}
+
+
+def test_offline_a_model_loads_without_its_tokenizer(tmp_path, monkeypatch):
+    def cached(_, allow_patterns):
+        if "tokenizer.json" in allow_patterns:
+            raise OSError("tokenizer.json is not in the cache")
+        return str(tmp_path)
+
+    tiny(tmp_path, "qwen3", eos_token_id=2)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", cached)
+    with pytest.warns(UserWarning, match="eos_token may not stop a reply"):
+        assert models.load("someone/model").stop_ids == {2}
 
 
 def test_the_command_names_what_it_does_not_use(folder):
