@@ -21,6 +21,7 @@ Progress = Callable[[int, int], None]
 """Is told how many steps are done, and how many there are."""
 
 _RESIDENT_BYTES = 1 << 25
+_CODES = ("weight", "weight_packed", "qweight", "W_q")
 _WEIGHT_SCALE = re.compile(r"^(w_?)?scale|weight|quant", re.IGNORECASE)
 _SAMPLE_VALUES = 4096
 
@@ -163,7 +164,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
         if missing := set(layout.fields) - fields.keys():
             raise CheckpointError(f"{module}.{min(missing)} is missing")
         for field, name in fields.items():
-            if field not in (*layout.fields, "bias") and not self.is_inert(name):
+            if field not in (*layout.fields, "bias") and not self.has_no_effect(name):
                 raise self._not_applied(name)
         self.require_no_transform()
         codes, scales, global_scale = (np.array(self[fields[f]], copy=copy) for f in layout.fields)
@@ -179,7 +180,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
             raise CheckpointError(f"{fields[layout.global_scale]} is not positive")
         return tensor
 
-    def is_inert(self, name: str) -> bool:
+    def has_no_effect(self, name: str) -> bool:
         """Whether a tensor changes nothing in a model whose activations are not quantised."""
         if name.endswith("weight_zero_point"):
             return not self[name].any()
@@ -196,6 +197,25 @@ class Checkpoint(Mapping[str, np.ndarray]):
         transforms = json.dumps(self.quantization.get("transform_config"))
         locations = re.findall(r'"location": "(\w+)"', transforms)
         return next((place for place in locations if not place.startswith("weight")), None)
+
+
+def other_codes(checkpoint: Checkpoint) -> dict[str, str]:
+    """By module, the tensors of codes that are no part of a whole NVFP4 layer.
+
+    Masks and tables of ids are integers too, but no codes.
+    """
+    whole = {part for m, layout in checkpoint.nvfp4_modules().items() for part in layout.parts(m)}
+    found = {}
+    for name in checkpoint:
+        dtype, (module, _, field) = checkpoint.dtype_of(name), name.rpartition(".")
+        if name in whole or dtype in FLOAT_DTYPES or len(checkpoint.shape_of(name)) < 2:
+            continue
+        is_narrow = dtype in ("U8", "I8") or dtype.startswith("F")
+        if module and field in _CODES:
+            found[module] = name
+        elif is_narrow and not any(word in field for word in ("scale", "zero", "bias", "mask")):
+            found[name.removesuffix("_blocks")] = name  # a bare parameter, such as a stack
+    return found
 
 
 @np.errstate(all="ignore")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .checkpoint import Checkpoint
-from .places import text_settings
+from .structure import text_settings
 
 # The name of a stack of gates over ups, that of its downs, and the module that holds the experts.
 _PAIRS = (

@@ -103,6 +103,14 @@ def read_json(file: Path) -> dict[str, Any]:
     return value
 
 
+def json_member(settings: dict[str, Any], key: str, kind: type) -> Any:
+    """Empty if it is missing or null."""
+    value = kind() if settings.get(key) is None else settings[key]
+    if not isinstance(value, kind):
+        raise ValueError(f"{key} is no JSON {'object' if kind is dict else 'array'}")
+    return value
+
+
 def require_file(file: Path) -> None:
     """Opening a pipe, or reading a device, might never end."""
     if not os.path.isfile(file):

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import nvfp4
-from ..reference.floats import E4M3_LARGEST, E4M3_LEAST_NORMAL, E4M3_VALUES
+from ..reference.floats import E4M3_LARGEST, E4M3_LEAST_NORMAL
 from .checkpoint import Checkpoint, OtherFormatError
 from .files import CheckpointError
-from .layers import FLOAT_DTYPES, is_calibration, largest_magnitude
+from .layers import FLOAT_DTYPES, is_calibration, largest_magnitude, weight_bound
 from .layouts import LAYOUTS, SCALES, Layout
 
 _SIGNED_FLOATS = (*FLOAT_DTYPES, "F8_E4M3", "F8_E5M2")
 _CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
 _MAGNITUDES = 0x7777777777777777  # of a block's 16 codes
 _TWO_OR_MORE = 0x4444444444444444
-_LEAST_PILE_BLOCKS, _LEAST_PILE_SHARE = 16, 0.01
+_LEAST_SATURATED_BLOCKS, _LEAST_SATURATED_SHARE = 16, 0.01
 _LARGEST_LIKELY_WEIGHT = 1e4  # an inverted global scale gives 2688^2 / amax
 _LIKELY_INPUT_AMAX = 1e-12, 1e6
 _LEAST_SUBNORMAL_SHARE = 0.01
@@ -31,7 +31,7 @@ class Finding:
     """Names the tensor or file."""
 
 
-def in_values(checkpoint: Checkpoint, name: str) -> Iterator[Finding]:
+def check_values(checkpoint: Checkpoint, name: str) -> Iterator[Finding]:
     if checkpoint.dtype_of(name) in _SIGNED_FLOATS:
         values = checkpoint[name]
         if not math.isfinite(largest := largest_magnitude(values)):
@@ -40,7 +40,7 @@ def in_values(checkpoint: Checkpoint, name: str) -> Iterator[Finding]:
             yield Finding("zero", f"{name} is not positive; the cache was never calibrated")
 
 
-def in_module(checkpoint: Checkpoint, module: str, codes: str | None) -> Iterator[Finding]:
+def check_module(checkpoint: Checkpoint, module: str, codes: str | None) -> Iterator[Finding]:
     """codes: the module's tensor of codes, if that is not in one of the two layouts."""
     try:
         weight = checkpoint.weight(module, copy=False)
@@ -48,7 +48,7 @@ def in_module(checkpoint: Checkpoint, module: str, codes: str | None) -> Iterato
         yield _refused(checkpoint, module, codes, error)
     else:
         if isinstance(weight, nvfp4.Tensor) and weight.scales.size:
-            yield from _in_scales(module, weight)
+            yield from _check_scales(module, weight)
 
 
 def _refused(
@@ -69,7 +69,7 @@ def _refused(
     return Finding("format", f"{codes} holds {dtype} codes in a format that was not checked")
 
 
-def _in_scales(module: str, weight: nvfp4.Tensor) -> Iterator[Finding]:
+def _check_scales(module: str, weight: nvfp4.Tensor) -> Iterator[Finding]:
     counts = np.bincount(weight.scales.ravel(), minlength=E4M3_LARGEST + 1)
     blocks = weight.scales.size
 
@@ -82,28 +82,26 @@ def _in_scales(module: str, weight: nvfp4.Tensor) -> Iterator[Finding]:
     is_used = (codes & _MAGNITUDES) != 0  # a block of zeros may have any scale
     if not is_used.any():
         yield Finding("zero", f"{module}: every code is zero")
-    is_starved = (weight.scales <= E4M3_LEAST_NORMAL) & ((codes & _TWO_OR_MORE) == 0)
+    has_few_bits = (weight.scales <= E4M3_LEAST_NORMAL) & ((codes & _TWO_OR_MORE) == 0)
     is_subnormal = weight.scales < E4M3_LEAST_NORMAL
     if (weight.global_scale != 1).any():  # without one, they say nothing of the amax
-        is_starved |= is_subnormal
+        has_few_bits |= is_subnormal
     subnormal = int((is_subnormal & is_used & (weight.scales > 0)).sum())
-    if (starved := int((is_starved & is_used).sum())) > is_used.sum() / 2:
-        yield Finding("underflow", some(starved, "a scale near E4M3's least, and so few bits"))
+    if (coarse := int((has_few_bits & is_used).sum())) > is_used.sum() / 2:
+        yield Finding("underflow", some(coarse, "a scale near E4M3's least, and so few bits"))
     elif subnormal > _LEAST_SUBNORMAL_SHARE * is_used.sum():
         yield Finding("subnormal", some(subnormal, "a subnormal scale, which Marlin takes for 0"))
     # The block that holds the amax has 448 by design. Only clipping piles blocks up there.
     *below, top = counts[-3:]
-    if top > max(sum(below), _LEAST_PILE_BLOCKS, _LEAST_PILE_SHARE * blocks):
+    if top > max(sum(below), _LEAST_SATURATED_BLOCKS, _LEAST_SATURATED_SHARE * blocks):
         yield Finding("saturated", some(top, "the largest scale, 448; they were probably clipped"))
 
-    global_scale = weight.global_scale.astype(float)
-    unit = (1 / global_scale if weight.divides else global_scale).max()
-    if (largest := 6 * unit * E4M3_VALUES[weight.scales.max()]) > _LARGEST_LIKELY_WEIGHT:
+    if (largest := weight_bound(weight)) > _LARGEST_LIKELY_WEIGHT:
         message = f"{module}: weights reach {largest:.3g}; the global scale may be inverted"
         yield Finding("inverted", message)
 
 
-def in_fused(
+def check_fused(
     checkpoint: Checkpoint, group: list[str], layouts: dict[str, Layout]
 ) -> Iterator[Finding]:
     """metrale keeps a global scale for each part, but servers that fuse them keep one."""
@@ -121,7 +119,7 @@ def in_fused(
             yield Finding("fused", f"parts that are fused differ: {listed}")
 
 
-def in_input_scale(checkpoint: Checkpoint, module: str, layout: Layout) -> Iterator[Finding]:
+def check_input_scale(checkpoint: Checkpoint, module: str, layout: Layout) -> Iterator[Finding]:
     if (name := f"{module}.{layout.input_scale}") not in checkpoint:
         return
     dtype, shape = checkpoint.dtype_of(name), checkpoint.shape_of(name)

@@ -41,7 +41,7 @@ def model_config(source: str | os.PathLike[str]) -> dict[str, Any]:
             f"{adapter} describes an adapter, which is not applied; merge it into the weights "
             "(PEFT's merge_and_unload), or move it away to use the weights without it"
         )
-    return _json_in(folder, CONFIG)
+    return json_in(folder, CONFIG)
 
 
 def folder_with(source: str | os.PathLike[str], *files: str) -> Path:
@@ -72,11 +72,11 @@ def file_in(folder: Path, name: str) -> Path:
 def settings(source: str | os.PathLike[str], *files: str) -> JsonFiles:
     """The contents of these JSON files of a model; empty for one that it lacks."""
     folder = folder_with(source, *files)
-    return {file: _json_in(folder, file) for file in files}
+    return {file: json_in(folder, file) for file in files}
 
 
-def _json_in(folder: Path, name: str) -> dict[str, Any]:
-    """A link that leads nowhere, as in a copy of the hub's cache, is an error and no absence."""
+def json_in(folder: Path, name: str) -> dict[str, Any]:
+    """Empty if there is no such file. A broken link, as in a copied hub cache, is an error."""
     return read_json(file) if os.path.lexists(file := file_in(folder, name)) else {}
 
 

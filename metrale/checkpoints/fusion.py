@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .places import Shapes
+from .structure import Shapes
 
 _KNOWN = (
     ("q_proj", "k_proj", "v_proj"),

@@ -11,11 +11,11 @@ from itertools import combinations
 
 from .layers import TOWER_WORDS, in_order
 from .layouts import MODELOPT, Layout
-from .places import place_of
-from .roles import DRAFT, TOWER
+from .roles import MTP, TOWER
 from .selection import Selection
+from .structure import locate
 
-_USUAL_STACK = "model.layers."
+_USUAL_PREFIX = "model.layers."
 _WRAPPERS = ("model", "language_model")  # which loaders add, drop and swap
 _OUTSIDE_THE_LAYERS = r"re:(?!.*\.\d+\.)"
 _MOST_REPEATS = 4
@@ -24,38 +24,38 @@ _MOST_REPEATS = 4
 def ignore_list(selection: Selection, layout: Layout) -> list[str]:
     """The modules that are left, and patterns for those that loaders know by other names."""
     quantized = selection.modules
-    stacks = {place.stack for place in map(place_of, quantized) if place}
+    prefixes = {location.prefix for location in map(locate, quantized) if location}
     names, globs = {"lm_head"}, set[str]()  # no file holds a tied head
     for name, why in selection.left.items():
-        module, holder = name.removesuffix(".weight"), selection.roles.holder_of(name)
+        module, experts = name.removesuffix(".weight"), selection.roles.experts_module(name)
         if module != name:
             names.add(module)
-        if holder:
-            names.add(holder)
-        globs.update(_globs(name, why, holder, stacks))
+        if experts:
+            names.add(experts)
+        globs.update(_globs(name, why, experts, prefixes))
 
     patterns = sorted(globs if layout is MODELOPT else map(_as_regex, globs))
-    if layout is not MODELOPT and (stacks != {_USUAL_STACK} or TOWER in selection.left.values()):
+    if layout is not MODELOPT and (prefixes != {_USUAL_PREFIX} or TOWER in selection.left.values()):
         patterns.append(_OUTSIDE_THE_LAYERS)  # such as a projector, or a tied head of another name
     safe = [each for each in patterns if not any(map(matcher([each], layout), quantized))]
     return [*in_order(names), *safe]
 
 
-def _globs(name: str, why: str, holder: str | None, stacks: set[str]) -> Iterator[str]:
-    if not (place := place_of(name)):
+def _globs(name: str, why: str, experts: str | None, prefixes: set[str]) -> Iterator[str]:
+    if not (location := locate(name)):
         return
-    layer = ".".join(place.layer.split(".")[-2:])
+    layer = ".".join(location.layer.split(".")[-2:])
     if why == TOWER:
-        ours = {part for stack in stacks for part in stack.split(".")}
+        ours = {part for prefix in prefixes for part in prefix.split(".")}
         tower = next((part for part in name.split(".") if part not in ours), None)
         yield from [f"*{tower}.*"] if tower and not tower.isdecimal() else []
         yield from (f"*{word}*" for word in TOWER_WORDS)  # vision_model may become vision_tower
-    elif why == DRAFT:
+    elif why == MTP:
         yield f"*{layer}.*"
-    elif holder:  # a server has one module for them, and asks for it or for its first expert
+    elif experts:  # a server has one module for them, and asks for it or for its first expert
         yield from (f"*{layer}{inside}.experts{end}" for inside in ("", ".*") for end in ("", ".*"))
-    elif place.stack != _USUAL_STACK and name.endswith(".weight"):
-        yield f"*{layer}.{place.path.removesuffix('.weight')}"
+    elif location.prefix != _USUAL_PREFIX and name.endswith(".weight"):
+        yield f"*{layer}.{location.path.removesuffix('.weight')}"
 
 
 def _as_regex(glob: str) -> str:

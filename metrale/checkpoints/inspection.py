@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import findings
-from .checkpoint import Checkpoint, Progress
-from .disagreements import in_settings
+from .checkpoint import Checkpoint, Progress, other_codes
+from .config_findings import check_settings
 from .files import CheckpointError
 from .findings import Finding
-from .folders import folder_with, load, settings
-from .formats import other_codes
+from .folders import folder_with, json_in, load
 from .fusion import known_groups
 from .layers import in_order, kind_of
 from .layouts import MODELOPT_CONFIG, Layout
@@ -56,11 +55,11 @@ def inspect(
     codes = other_codes(checkpoint)
 
     checks = [  # generators, which read nothing until they are run
-        in_settings(checkpoint, layouts, _modelopt_file(source)),
-        *(findings.in_module(checkpoint, m, codes.get(m)) for m in in_order({*modules, *codes})),
-        *(findings.in_fused(checkpoint, group, layouts) for group in known_groups(modules)),
-        *(findings.in_input_scale(checkpoint, *layer) for layer in layouts.items()),
-        *(findings.in_values(checkpoint, name) for name in others),
+        check_settings(checkpoint, layouts, _modelopt_file(source)),
+        *(findings.check_module(checkpoint, m, codes.get(m)) for m in in_order({*modules, *codes})),
+        *(findings.check_fused(checkpoint, group, layouts) for group in known_groups(modules)),
+        *(findings.check_input_scale(checkpoint, *layer) for layer in layouts.items()),
+        *(findings.check_values(checkpoint, name) for name in others),
     ]
     found: list[Finding] = []
     for done, check in enumerate(checks, 1):
@@ -85,7 +84,7 @@ def _modelopt_file(source: str | os.PathLike[str]) -> dict[str, Any] | None:
         folder = folder_with(source, MODELOPT_CONFIG)
     except CheckpointError:  # offline, the cache has only what was needed so far
         return None
-    return settings(folder, MODELOPT_CONFIG)[MODELOPT_CONFIG]
+    return json_in(folder, MODELOPT_CONFIG)
 
 
 def _kinds(checkpoint: Checkpoint, layouts: dict[str, Layout], others: list[str]) -> list[Kind]:

@@ -15,17 +15,16 @@ from ..common.atomic_writes import atomic_path
 from ..nvfp4.quantization import checked_rule
 from ..reference.floats import E4M3_LEAST_NORMAL
 from ..reference.nvfp4 import BLOCK
-from .checkpoint import Checkpoint, Progress
+from .checkpoint import Checkpoint, Progress, other_codes
 from .files import CheckpointError
 from .folders import folder_with, load, settings
-from .formats import other_codes
 from .ignore_list import ignore_list
 from .layers import in_order, largest_magnitude
 from .layouts import COMPRESSED_TENSORS, CONFIG, LAYOUTS, MODELOPT, MODELOPT_CONFIG, Layout
-from .places import experts_of, is_llama4, text_settings
 from .roles import STACKED
 from .selection import Selection, select
-from .writing import copy_companions, folder_with_companions, new_folder, write_json, write_shards
+from .structure import experts_of, is_llama4, text_settings
+from .writing import auxiliary_folder, copy_auxiliary, new_folder, write_json, write_shards
 
 _QUANTIZED_ENDINGS = (".weight_scale", ".weight_scale_inv", ".weight_packed", ".qweight")
 _REARRANGED_FAMILIES = ("ergo", "gte", "hrm_text", "jina_embeddings_v3", "nomic_bert", "pi0")
@@ -97,16 +96,16 @@ def quantize(
         layout = (MODELOPT if is_at_risk else COMPRESSED_TENSORS).name
     chosen = LAYOUTS[layout]
 
-    companions, warnings = folder_with_companions(source)
+    auxiliary, warnings = auxiliary_folder(source)
     tensors = _converted(checkpoint, selection, chosen, recipe, site, progress)
-    descriptions = chosen.describe(checkpoint.config, ignore_list(selection, chosen))
+    json_files = chosen.describe(checkpoint.config, ignore_list(selection, chosen))
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with atomic_path(folder) as draft:
             draft.mkdir()
-            copy_companions(companions, draft)
+            copy_auxiliary(auxiliary, draft)
             write_shards(draft, tensors, shard_bytes)
-            for file, contents in descriptions.items():
+            for file, contents in json_files.items():
                 write_json(draft / file, contents)
     except OSError as error:
         raise OSError(f"cannot write {target}: {error}") from error

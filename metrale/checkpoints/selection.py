@@ -10,16 +10,16 @@ from .checkpoint import Checkpoint
 from .experts import Part
 from .fusion import possible_groups
 from .layers import in_order, why_unfit
-from .places import experts_of, is_llama4
-from .roles import DOUBTFUL, Roles
+from .roles import MAYBE_ROUTER, Roles
+from .structure import experts_of, is_llama4
 
-_BOUND = "it must have the format of another matrix that is left"
+_FUSED_WITH_ONE_LEFT = "it must have the format of another matrix that is left"
 _READ_AS_FLOATS = "servers read it only as floats"
 
 # Servers fold the first into the attention kernel, and give the others no quantised form.
-_FLOAT_MODULES = re.compile(r"\.kv_b_proj$|\.(indexer|compressor)\.")
+_FLOAT_WEIGHTS = re.compile(r"\.kv_b_proj\.weight$|\.(indexer|compressor)\.")
 # SGLang reorders the rows of these by name, and would miss their codes or their scales.
-_LLAMA4_ROTARY = re.compile(r"\.[qk]_proj$")
+_LLAMA4_ROTARY = re.compile(r"\.[qk]_proj\.weight$")
 
 
 class Selection(NamedTuple):
@@ -61,11 +61,11 @@ def _select(checkpoint: Checkpoint, parts: dict[str, Part], ignore: Sequence[str
     roles = _roles(checkpoint, parts)
     matrices = [name for name in in_order(parts) if len(parts[name].shape) > 1]
     left = {name: why for name in matrices if (why := roles.why_not_linear(name))}
-    left |= {n: _READ_AS_FLOATS for n in matrices if n not in left and _is_read_as_floats(n)}
+    left |= {n: _READ_AS_FLOATS for n in matrices if n not in left and _FLOAT_WEIGHTS.search(n)}
     linear = {
         n.removesuffix(".weight"): parts[n].shape
         for n in matrices
-        if left.get(n) in (None, DOUBTFUL)
+        if left.get(n) in (None, MAYBE_ROUTER)
     }
     for name in matrices:
         if _matches(name, ignore) or _matches(parts[name].stored, ignore):
@@ -74,12 +74,12 @@ def _select(checkpoint: Checkpoint, parts: dict[str, Part], ignore: Sequence[str
             left[name] = why
 
     # One kernel runs the parts of a fused matrix, and one all experts of a layer.
-    holders = set(filter(None, map(experts_of, left)))
+    expert_modules = set(filter(None, map(experts_of, left)))
     groups = []
     for group in possible_groups(linear):
         names = [f"{module}.weight" for module in group]
-        if any(name in left or experts_of(name) in holders for name in names):
-            left |= {name: _BOUND for name in names if name not in left}
+        if any(name in left or experts_of(name) in expert_modules for name in names):
+            left |= {name: _FUSED_WITH_ONE_LEFT for name in names if name not in left}
         else:
             groups.append(group)
     return Selection(parts, roles, groups, {name: left[name] for name in matrices if name in left})
@@ -93,11 +93,7 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name.removesuffix(".weight"), pattern) for pattern in patterns)
 
 
-def _is_read_as_floats(name: str) -> bool:
-    return bool(_FLOAT_MODULES.search(name.removesuffix(".weight")))
-
-
 def _why_unfit(checkpoint: Checkpoint, name: str, part: Part) -> str | None:
-    if is_llama4(checkpoint.config) and _LLAMA4_ROTARY.search(name.removesuffix(".weight")):
+    if is_llama4(checkpoint.config) and _LLAMA4_ROTARY.search(name):
         return _READ_AS_FLOATS
     return why_unfit(part.view(checkpoint))

@@ -26,7 +26,7 @@ _TEXT_FILES = (
     "vocab.json",
 )
 _LEGAL = ("licen[cs]e*", "notice*")
-_COMPANIONS = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", *_LEGAL)
+_AUXILIARY = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", *_LEGAL)
 _TEMPLATES = "additional_chat_templates"
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken")
 _OF_OTHER_WEIGHTS = (CONFIG, "*.index.json", "params.json", "adapter_config.json")
@@ -81,9 +81,9 @@ def write_json(file: Path, value: dict[str, Any]) -> None:
     file.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def folder_with_companions(source: str | os.PathLike[str]) -> tuple[Path, list[str]]:
-    """The folder to copy them from, and warnings of what it lacks."""
-    patterns = *_COMPANIONS, *map(str.upper, _LEGAL), f"{_TEMPLATES}/*"  # the hub minds the case
+def auxiliary_folder(source: str | os.PathLike[str]) -> tuple[Path, list[str]]:
+    """The folder with the tokenizer and the other small files, and warnings of what it lacks."""
+    patterns = *_AUXILIARY, *map(str.upper, _LEGAL), f"{_TEMPLATES}/*"  # the hub minds the case
     try:
         folder, failure = folder_with(source, *patterns), None
     except CheckpointError as error:  # offline, the cache has only what was needed so far
@@ -96,7 +96,7 @@ def folder_with_companions(source: str | os.PathLike[str]) -> tuple[Path, list[s
     return folder, [lacking] if failure else []
 
 
-def copy_companions(folder: Path, target: Path) -> None:
+def copy_auxiliary(folder: Path, target: Path) -> None:
     """The tokenizer, the generation settings, the licence, and code that the config may name."""
     for file in sorted(folder.glob("[!.]*")):
         name = file.name.lower()
@@ -104,13 +104,13 @@ def copy_companions(folder: Path, target: Path) -> None:
             (target / name).write_text(read_text(file), "utf-8", "surrogatepass")
         elif name == _TEMPLATES:
             shutil.copytree(file, target / name)
-        elif _is_companion(name) and not file.is_dir():
+        elif _is_auxiliary(name) and not file.is_dir():
             require_file(file)
             shutil.copyfile(file, target / (name if name.endswith(".model") else file.name))
 
 
-def _is_companion(name: str) -> bool:
-    return _is_any(name, _COMPANIONS) and not _is_any(name, _OF_OTHER_WEIGHTS)
+def _is_auxiliary(name: str) -> bool:
+    return _is_any(name, _AUXILIARY) and not _is_any(name, _OF_OTHER_WEIGHTS)
 
 
 def _is_any(name: str, patterns: Iterable[str]) -> bool:

@@ -66,7 +66,7 @@ def quantize(
         f"from {written.source_bytes / 1e6:,.1f}."
     )
     for warning in written.warnings:
-        note(f"Beware: {warning}")
+        note(f"warning: {warning}")
 
 
 def inspect(

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from .. import decode, turboquant
 from ..checkpoints import CheckpointError
+from ..checkpoints.files import json_member
 from ..checkpoints.folders import model_config
 from ..common import arrays
 from ..decode.heads import MAX_HEADS
@@ -115,17 +116,11 @@ def _flag(given: dict[str, Any], key: str) -> bool:
     return bool(value)
 
 
-def _container(given: dict[str, Any], key: str, kind: type) -> Any:
-    if not isinstance(value := given.get(key, kind()), kind):
-        raise TypeError(f"{key} is {value!r}; it must be a {kind.__name__}")
-    return value
-
-
 def _require_implemented(given: dict[str, Any], family: str, layers: int) -> None:
     for key, values in _IMPLEMENTED.items():
         if given.get(key, values[0]) not in values:
             raise ValueError(f"{key} is {given[key]!r}; only {values[0]!r} is implemented")
-    if "AutoModelForCausalLM" in _container(given, "auto_map", dict):
+    if "AutoModelForCausalLM" in json_member(given, "auto_map", dict):
         raise ValueError("auto_map names code of the model's own, which is never run")
     for key in "configuration_files", "per_layer_config":
         if given.get(key):
@@ -134,7 +129,7 @@ def _require_implemented(given: dict[str, Any], family: str, layers: int) -> Non
         full = arrays.integer("max_window_layers", given.get("max_window_layers", 28), 0, _MOST)
         if family == "qwen3_moe" or full < layers:
             raise ValueError("use_sliding_window is set; only full attention is implemented")
-    for kind in _container(given, "layer_types", list):
+    for kind in json_member(given, "layer_types", list):
         if kind != "full_attention":
             raise ValueError(f"layer_types has {kind!r}; only full attention is implemented")
 
@@ -178,9 +173,9 @@ def _rope(given: dict[str, Any], positions: int) -> tuple[float, dict[str, Any],
 
 
 def _rope_options(given: dict[str, Any], key: str) -> dict[str, Any]:
-    options = _container(given, key, dict) if given.get(key) else {}
+    options = json_member(given, key, dict) if given.get(key) else {}
     if options.get("full_attention"):  # they may be given for each type of layer
-        options = _container(options, "full_attention", dict)
+        options = json_member(options, "full_attention", dict)
     options = {name: v for name, v in options.items() if v is not None or name == "truncate"}
     if "type" in options:
         options.setdefault("rope_type", options.pop("type"))

@@ -6,14 +6,13 @@ import numpy as np
 
 from .. import nvfp4
 from ..checkpoints import Checkpoint, CheckpointError
-from ..checkpoints.layers import largest_magnitude
+from ..checkpoints.layers import largest_magnitude, weight_bound
 from ..checkpoints.layouts import LAYOUTS
 from ..common.arrays import FLOATS
 from ..decode.projections import Matrix
-from ..reference.floats import BF16, E4M3_VALUES, F32
+from ..reference.floats import BF16, F32
 
 _WEIGHT_FIELDS = {field for layout in LAYOUTS.values() for field in layout.fields}
-_LARGEST_CODE = 6
 
 
 class Tensors:
@@ -36,9 +35,7 @@ class Tensors:
         if not isinstance(weight, nvfp4.Tensor):
             return self._floats(fields["weight"], weight, BF16)
         self._used.update(name for field, name in fields.items() if field in _WEIGHT_FIELDS)
-        scale = weight.global_scale.astype(float)
-        unit = (1 / scale if weight.divides else scale).max()
-        if _LARGEST_CODE * float(E4M3_VALUES[weight.scales.max()]) * unit > np.finfo(F32).max:
+        if weight_bound(weight) > float(np.finfo(F32).max):
             raise CheckpointError(f"{module} has a global scale that makes its weights infinite")
         return weight
 
@@ -53,7 +50,7 @@ class Tensors:
 
     def require_all_used(self, family: str) -> None:
         for name in self.file:
-            if name not in self._used and not self.file.is_inert(name):
+            if name not in self._used and not self.file.has_no_effect(name):
                 raise CheckpointError(
                     f"{name} is no part of the {family} model as described, but is in "
                     f"{self.file.file_of(name)}"

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from .. import checkpoints
 from ..checkpoints import CheckpointError
 from ..checkpoints.files import read_text
-from ..checkpoints.folders import file_in
+from ..checkpoints.folders import file_in, json_in
 from . import streaming
 from .tokens import FILES, SETTINGS, VOCABULARY, Declared, read_vocabulary
 
@@ -115,8 +115,7 @@ def _template(folder: Path, template: object) -> str | None:
         if os.path.lexists(file := file_in(folder, name)):
             return read_text(file)
     if not template:
-        (settings,) = checkpoints.settings(folder, _PROCESSOR_TEMPLATE).values()
-        template = settings.get("chat_template")
+        template = json_in(folder, _PROCESSOR_TEMPLATE).get("chat_template")
     if isinstance(template, list):
         template = {str(t.get("name")): t.get("template") for t in template if isinstance(t, dict)}
     if isinstance(template, dict):

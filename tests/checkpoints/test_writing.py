@@ -46,7 +46,7 @@ def test_memory_is_bounded_by_a_shard(tmp_path):
     assert peak < written.nbytes / 2
 
 
-def test_companions_are_carried_over_and_not_run(source, tmp_path):
+def test_auxiliary_files_are_carried_over_and_not_run(source, tmp_path):
     kept = {
         "tokenizer.json": b"{}",
         "tokenizer.model": b"\r\n\xff",

@@ -131,9 +131,9 @@ def test_quantize_then_inspect_then_compare(tmp_path):
 
 def test_quantize_warns_of_experts_that_transformers_would_misread(tmp_path):
     source = save_model(tmp_path / "source", {f"{MLP}.experts.0.w2.weight": gaussian(0, 4, 16)})
-    assert "Beware" not in invoke("quantize", source, tmp_path / "a").stderr
+    assert "warning" not in invoke("quantize", source, tmp_path / "a").stderr
     run = invoke("quantize", source, tmp_path / "b", "--recipe", "compressed-tensors")
-    assert "Beware: transformers" in run.stderr
+    assert "warning: transformers" in run.stderr
 
 
 def test_quantize_says_how_much_stays_in_stacks(tmp_path):

@@ -15,29 +15,29 @@ _EXPERTS = re.compile(r"(.*?\b(?:experts|(?!shared)\w*(?:experts?|moe)(?=\.\d+\.
 _TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Of "model.layers.3.mlp.up_proj": "model.layers.", 3 and "mlp.up_proj"."""
 
-    stack: str
+    prefix: str
     number: int
     path: str
 
     @property
     def layer(self) -> str:
-        return f"{self.stack}{self.number}"
+        return f"{self.prefix}{self.number}"
 
 
-def place_of(name: str) -> Place | None:
+def locate(name: str) -> Location | None:
     """None outside the numbered layers."""
     found = _IN_A_LAYER.fullmatch(name)
-    return found and Place(found[1], int(found[2]), found[3])
+    return found and Location(found[1], int(found[2]), found[3])
 
 
 def experts_of(name: str) -> str | None:
     """The module that holds all routed experts of a layer, if this lies in it."""
-    place = place_of(name)
-    found = place and _EXPERTS.match(place.path)
-    return f"{place.layer}.{found[1]}" if place and found else None
+    location = locate(name)
+    found = location and _EXPERTS.match(location.path)
+    return f"{location.layer}.{found[1]}" if location and found else None
 
 
 def text_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -65,20 +65,20 @@ def depth_of(config: dict[str, Any]) -> float:
     return count_in(config, "num_hidden_layers", "n_layers", "n_layer", "num_layers") or math.inf
 
 
-def language_stacks(shapes: Shapes, config: dict[str, Any]) -> set[str]:
-    """The language model's own layers, as opposed to a tower's or a draft's of whatever name."""
+def language_prefixes(shapes: Shapes, config: dict[str, Any]) -> set[str]:
+    """Of the language model's own layers, as opposed to a tower's or a draft model's."""
     members = defaultdict[str, list[tuple[int, tuple[int, ...]]]](list)
     for name, shape in shapes.items():
-        if (place := place_of(name)) and len(shape) > 1 and not OTHER_TOWER.match(place.stack):
-            members[place.stack].append((place.number, shape))
+        if (location := locate(name)) and len(shape) > 1 and not OTHER_TOWER.match(location.prefix):
+            members[location.prefix].append((location.number, shape))
     if config.get("is_encoder_decoder"):
         return set(members)
     hidden, depth = count_in(config, "hidden_size"), depth_of(config)
 
-    def likelihood(stack: str) -> tuple[bool, bool, int]:
-        indices, matrices = zip(*members[stack], strict=True)
+    def likelihood(prefix: str) -> tuple[bool, bool, int]:
+        indices, matrices = zip(*members[prefix], strict=True)
         is_as_wide = any(shape[-1] == hidden for shape in matrices)
         return is_as_wide, max(indices) + 1 >= depth, sum(map(math.prod, matrices))
 
     best = max(members, key=likelihood, default="").removeprefix("model.")
-    return {stack for stack in members if stack.removeprefix("model.") == best}
+    return {prefix for prefix in members if prefix.removeprefix("model.") == best}

@@ -5,6 +5,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from ..reference.nvfp4 import BLOCK
+from .files import json_member
 from .ignore_list import matcher
 from .layouts import COMPRESSED_TENSORS, LAYOUTS, MODELOPT, Layout
 
@@ -16,7 +17,7 @@ class Scheme(Enum):
     OTHER = "in another format"
 
 
-class Description(NamedTuple):
+class QuantConfig(NamedTuple):
     file: str
     layout: Layout
     scheme_of: Callable[[str], Scheme]
@@ -36,9 +37,9 @@ def layout_named(method: object) -> Layout | None:
     return next((layout for layout in LAYOUTS.values() if name.startswith(layout.name)), None)
 
 
-def described(file: str, layout: Layout, settings: dict[str, Any]) -> Description:
+def parse(file: str, layout: Layout, settings: dict[str, Any]) -> QuantConfig:
     """Raises ValueError if the settings are malformed."""
-    settings = settings | _typed(settings, "quantization", dict)  # ModelOpt's older form
+    settings = settings | json_member(settings, "quantization", dict)  # ModelOpt's older form
     ignored = _names(settings, "ignore") or _names(settings, "exclude_modules")
     others: list[str] = []
     rules = [(matcher(ignored, layout), Scheme.FLOATS)]
@@ -47,7 +48,7 @@ def described(file: str, layout: Layout, settings: dict[str, Any]) -> Descriptio
     def scheme_of(module: str) -> Scheme:
         return next((scheme for applies, scheme in rules if applies(module)), Scheme.FLOATS)
 
-    return Description(file, layout, scheme_of, list(dict.fromkeys(others)))
+    return QuantConfig(file, layout, scheme_of, list(dict.fromkeys(others)))
 
 
 def _modelopt_rules(settings: dict[str, Any], others: list[str]) -> list[_Rule]:
@@ -59,9 +60,12 @@ def _modelopt_rules(settings: dict[str, Any], others: list[str]) -> list[_Rule]:
         return Scheme.OTHER
 
     if settings.get("quant_algo") == "MIXED_PRECISION":
-        layers, by_scheme = _typed(settings, "quantized_layers", dict), dict[Scheme, list[str]]()
+        layers, by_scheme = (
+            json_member(settings, "quantized_layers", dict),
+            dict[Scheme, list[str]](),
+        )
         for name in layers:
-            by_scheme.setdefault(scheme(_typed(layers, name, dict)), []).append(name)
+            by_scheme.setdefault(scheme(json_member(layers, name, dict)), []).append(name)
         return [(matcher(names, MODELOPT), each) for each, names in by_scheme.items()]
     groups = _groups(settings)
     if (found := scheme(settings)) is Scheme.W4A4 and groups:  # as vLLM reads it
@@ -73,7 +77,9 @@ def _group_rules(settings: dict[str, Any], others: list[str]) -> list[_Rule]:
     """A target that is a name wins over one that is a class."""
     by_name, by_class = list[_Rule](), list[_Rule]()
     for group in _groups(settings):
-        weights, inputs = (_typed(group, key, dict) for key in ("weights", "input_activations"))
+        weights, inputs = (
+            json_member(group, key, dict) for key in ("weights", "input_activations")
+        )
         bits, kind, block = map(weights.get, ("num_bits", "type", "group_size"))
         packing = group.get("format") or settings.get("format")
         if (bits, kind, block) == (4, "float", BLOCK) and packing in _FORMATS:
@@ -88,20 +94,12 @@ def _group_rules(settings: dict[str, Any], others: list[str]) -> list[_Rule]:
 
 
 def _groups(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    groups = _typed(settings, "config_groups", dict)
-    return [_typed(groups, name, dict) for name in groups]
+    groups = json_member(settings, "config_groups", dict)
+    return [json_member(groups, name, dict) for name in groups]
 
 
 def _names(settings: dict[str, Any], key: str) -> list[str]:
-    names = _typed(settings, key, list)
+    names = json_member(settings, key, list)
     if not all(isinstance(name, str) for name in names):
         raise ValueError(f"{key} holds something other than names")
     return names
-
-
-def _typed(settings: dict[str, Any], key: str, kind: type) -> Any:
-    """Empty if it is missing or null."""
-    value = kind() if settings.get(key) is None else settings[key]
-    if not isinstance(value, kind):
-        raise ValueError(f"{key} is no JSON {'object' if kind is dict else 'array'}")
-    return value
