@@ -59,3 +59,11 @@ def jax(monkeypatch):
     if module.default_backend() != "gpu":
         pytest.skip("JAX was installed without CUDA")
     return module
+
+
+@pytest.fixture
+def nvrtc():
+    try:
+        return runtime.setup.nvrtc()
+    except runtime.Unavailable as error:
+        pytest.skip(str(error))

@@ -3,6 +3,8 @@
 #pragma once
 #include "common/types.cuh"
 
+namespace metrale {
+
 constexpr float LOG2_E = 0x1.715476p0f, LN_2 = 0x1.62e430p-1f;
 
 // 2^fraction, from -1/2 to 1/2.
@@ -61,3 +63,5 @@ DEVICE float log_of_scaled(float x, float power) {
   const int bits = __float_as_int(x);
   return log1p_plus(__int_as_float(bits & 0x7FFFFF | 127 << 23) - 1.f, (power + float((bits >> 23) - 127)) * LN_2);
 }
+
+}  // namespace metrale

@@ -1,6 +1,8 @@
 // Integer names, the two 16-bit float types, and conversions. No CUDA header is needed.
 #pragma once
 
+namespace metrale {
+
 #define DEVICE __device__ __forceinline__
 
 using u8 = unsigned char;
@@ -144,3 +146,5 @@ template <class Item, int COUNT> DEVICE void pin(Item (&items)[COUNT]) {
 #pragma unroll
   for (Item& item : items) pin(item);
 }
+
+}  // namespace metrale

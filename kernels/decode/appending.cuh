@@ -2,7 +2,7 @@
 // A warp finishes 32 rows, which are a run of one head's low dimensions and then their high ones.
 #pragma once
 #include "decode/rope.cuh"
-#include "turboquant/requests.cuh"
+#include "kv/lengths.cuh"
 
 template <class Half> struct Appending {
   RopeTables rope;

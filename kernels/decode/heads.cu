@@ -73,7 +73,7 @@ extern "C" __global__ void split_heads(const __grid_constant__ Heads call
                                        , const __grid_constant__ Cache cache
 #endif
 ) {
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const u32 all_heads = call.heads + 2 * call.kv_heads, request = blockIdx.x / call.request_blocks;
   const u32 wanted = blockIdx.x % call.request_blocks * WARPS + threadIdx.x / WARP;
   const u32 own = min(wanted, call.tokens * all_heads - 1), token = own / all_heads;
@@ -85,7 +85,7 @@ extern "C" __global__ void split_heads(const __grid_constant__ Heads call
   auto read_position = [&] { return turns ? i64(__ldcg(call.starts + i64(request) * call.start_stride)) + token : 0; };
   const i64 guess = read_position();  // it has seldom changed by the end of the wait
   if (turns) Angles::prefetch(call.rope, guess);
-  wait_for_earlier_kernels();
+  pdl_wait();
 
   Head head = {};
   Angles angles;

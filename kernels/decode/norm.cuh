@@ -1,7 +1,9 @@
 // RMSNorm. reference/decode.py has the same order of sums.
 #pragma once
-#include "common/copies.cuh"
-#include "common/lanes.cuh"
+#include "common/warp.cuh"
+#include "ptx/prefetch.cuh"
+
+namespace metrale::decode {
 
 // The factor that gives `count` values, with this sum of squares, a root mean square of one.
 DEVICE float inverse_rms(float squares, int count, float eps) { return 1.f / sqrtf(squares / count + eps); }
@@ -86,3 +88,5 @@ template <class Half, class Gain, int COLUMNS, int SHARES, int WARPS> class RowN
     }
   }
 };
+
+}  // namespace metrale::decode

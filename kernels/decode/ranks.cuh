@@ -1,6 +1,6 @@
 // A row of logits as a block of THREADS sees it. A logit's rank is an integer of its width, in the same order.
 #pragma once
-#include "common/lanes.cuh"
+#include "common/warp.cuh"
 
 constexpr int THREADS = WARP * WARP, PIECE = 8;
 constexpr bool IS_WIDE = is_same<ELEMENT, float>;

@@ -2,6 +2,8 @@
 #pragma once
 #include "common/types.cuh"
 
+namespace metrale::decode {
+
 // A fused product may give a head in runs of low dimensions, each followed by its high ones.
 constexpr int ROPE_RUN = WARP / 2;
 
@@ -23,3 +25,5 @@ struct RopeTables {
     return {is_known ? cosines[index] : __uint_as_float(~0u), is_known ? sines[index] : 0.f};
   }
 };
+
+}  // namespace metrale::decode

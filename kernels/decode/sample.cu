@@ -2,7 +2,7 @@
 //
 // A token's weight is an integer, so no sum depends on its order. Top-k and top-p raise the lowest rank that is kept.
 #include "common/exponential.cuh"
-#include "common/pipeline.cuh"
+#include "ptx/pdl.cuh"
 #include "decode/select.cuh"
 
 struct Options {
@@ -76,8 +76,8 @@ DEVICE int choose(const Row& row, const Options& options) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample(int* ids, const ELEMENT* logits, u32 size, const Options options) {
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
+  pdl_launch_dependents();
+  pdl_wait();
   const int id = choose({logits + i64(blockIdx.x) * size, size}, options);
   if (threadIdx.x == 0) ids[blockIdx.x] = id;
 }

@@ -1,7 +1,9 @@
 // Decodes rows of a pool into a dense BF16 array, with zeros for the rows that are not valid.
 // A block takes a tile of rows. In every warp, lane i works out where the tile's row i comes from
 // and goes to; then each of the WARPS warps moves its own ROWS of them.
-#include "common/copies.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/pdl.cuh"
+#include "ptx/prefetch.cuh"
 #include "fp8kv/pool.cuh"
 
 constexpr int THREADS = WARPS * WARP, TILE = WARPS * ROWS;
@@ -99,18 +101,18 @@ DEVICE void move_in_order(const Pool& pool, Place source, BF16* out, bool* valid
 
 GATHER gather_window(const Pool pool, BF16* out, bool* valid, const Indices<INDEX_0> held,
                      const Indices<INDEX_1> slots, int rows) {
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const LaneRow own(blockIdx.x * TILE, rows);
-  wait_for_earlier_kernels();
+  pdl_wait();
   const Place place = pool.place(slots[own.row / pool.entries], own.row % pool.entries);
   move_in_order(pool, place.exists() && held[pool.number_of(place)] >= 0 ? place : Place{}, out, valid, own);
 }
 
 GATHER gather_top_k(const Pool pool, BF16* out, bool* valid, const Indices<INDEX_0> table,
                     const Indices<INDEX_1> indices, const Indices<INDEX_2> counts, int rows, int request_rows) {
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const LaneRow own(blockIdx.x * TILE, rows);
-  wait_for_earlier_kernels();
+  pdl_wait();
   const i64 index = indices[own.row], count = counts.is_given() ? counts[own.row / indices.columns] : 0;
   const Place place = pool.find(table, own.row / request_rows, index);
   move_in_order(pool, counts.is_given() && index >= count ? Place{} : place, out, valid, own);
@@ -157,7 +159,7 @@ DEVICE void prefetch_rows(const Pool& pool, const INDEX_0* ids, u32 column, u32 
 GATHER gather_all(const Pool pool, BF16* out, int* lengths, const Indices<INDEX_0> table,
                   const Indices<INDEX_1> block_lens, const Indices<INDEX_2> counts, int shares, int share,
                   int prefetches) {
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const int rows = table.columns * pool.entries;
   const u32 request = blockIdx.x / shares;
   const int begin = blockIdx.x % shares * share, end = min(begin + share, rows);
@@ -167,7 +169,7 @@ GATHER gather_all(const Pool pool, BF16* out, int* lengths, const Indices<INDEX_
   u32 entry = own.row % pool.entries;
   const int columns_ahead = ceil_div(u32(begin), pool.entries);
   if (prefetches) prefetch_rows(pool, ids, column, entry);
-  wait_for_earlier_kernels();
+  pdl_wait();
 
   INDEX_0 id = ids[column];
   const INDEX_1 block_len = block_lens[request];

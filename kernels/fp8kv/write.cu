@@ -1,8 +1,8 @@
 // Encodes rows of ELEMENT into a pool. A warp takes one token. Of the tokens that are bound for
 // one place, only the one of the highest rank writes, so no row is torn and timing decides nothing.
-#include "common/pipeline.cuh"
+#include "ptx/pdl.cuh"
 #include "fp8kv/pool.cuh"
-#include "nvfp4/formats.cuh"
+#include "formats/e4m3.cuh"
 
 struct Bid {
   Place place;
@@ -140,8 +140,8 @@ DEVICE void write_rope(const Row& target, const Span<Values, ROPE_DIMS>& row) {
 // before that one, since its rows are then another request's. `held` has the position of each row.
 extern "C" __global__ void truncate_windows(const Pool pool, const Tokens tokens, const Claims claims,
                                             const Indices<INDEX_2> held) {
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
+  pdl_launch_dependents();
+  pdl_wait();
   const int token = thread_in_grid() / WARP;
   if (token >= tokens.count) return;
   const Bid bid = tokens.bid(pool, token);
@@ -160,8 +160,8 @@ extern "C" __global__ void truncate_windows(const Pool pool, const Tokens tokens
 // `held` is given for a window. `overflow` may be null.
 extern "C" __global__ void write_rows(const Pool pool, const Tokens tokens, const Claims claims,
                                       const Indices<INDEX_2> held, ELEMENT* rows, bool* overflow, float min_scale) {
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
+  pdl_launch_dependents();
+  pdl_wait();
   const int token = thread_in_grid() / WARP;
   if (token >= tokens.count) return;
   const Bid bid = tokens.bid(pool, token);

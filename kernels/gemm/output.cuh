@@ -1,7 +1,7 @@
 // The last step of every GEMM: y = round(fma(sum, the row's multiplier, the row's bias)).
 // "Row" means a row of the weight, which is a column of y; a row of x or y is a "token".
 #pragma once
-#include "common/mma.cuh"
+#include "ptx/mma.cuh"
 #include "nvfp4/tiles.cuh"
 
 struct RowTerms {

@@ -3,8 +3,10 @@
 //
 // A Lane is made once, from the address of a first tile; load takes another tile's offset from it.
 #pragma once
-#include "common/copies.cuh"
-#include "common/mma.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/pdl.cuh"
+#include "ptx/prefetch.cuh"
+#include "ptx/mma.cuh"
 #include "nvfp4/tiles.cuh"
 
 struct NVFP4;
@@ -26,7 +28,7 @@ template <class Stored, class Half> struct WeightTile {
   DEVICE void load(const Lane& lane, u32 offset) { row = lane.row + offset; }
 
   DEVICE void operand(int step, u32 (&a)[4]) const {
-    load_matrices(a, row ^ step * MMA_DEPTH * sizeof(Stored));
+    ldmatrix_x4(a, row ^ step * MMA_DEPTH * sizeof(Stored));
     if constexpr (!is_same<Stored, Half>)
 #pragma unroll
       for (u32& pair : a) pair = round_to_pair<Half>(to_float(Stored{u16(pair)}), to_float(Stored{u16(pair >> 16)}));

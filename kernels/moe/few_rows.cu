@@ -108,17 +108,17 @@ extern "C" __global__ void __launch_bounds__(L::THREADS, 1 + HOPPER)
   const u32 warp = warp_id();
 
 #if HOPPER
-  if (warp == L::CONSUMERS && is_elected()) prefetch(from.weight_map);
+  if (warp == L::CONSUMERS && elect_one()) tma_prefetch_descriptor(from.weight_map);
 #endif
   constexpr int ARRIVALS = Producer<L>::COPY_ARRIVALS + Producer<L>::GATHER_ARRIVALS;
   memory.ring.init(L::STAGES, L::THREADS, ARRIVALS, L::CONSUMERS * Multiplier::ARRIVALS);
-  publish_barriers();
+  fence_mbarrier_init();
   __syncthreads();
 
   Work work = {0, 0, L::STRIPS, 0, 0, 0, int(ceil_div(u32(from.columns), L::WAYS * CHUNK)), true};
   const Multiplier consumer = {work, memory, int(warp / L::WAYS), int(warp % L::WAYS)};
   const auto addresses = consumer.addresses();
-  if (!rows.routing_is_earlier) wait_for_earlier_kernels();
+  if (!rows.routing_is_earlier) pdl_wait();
   const Groups groups = {rows};
   Producer<L> producer = {from, memory, work};
 
@@ -126,29 +126,29 @@ extern "C" __global__ void __launch_bounds__(L::THREADS, 1 + HOPPER)
     for_each_job(groups, output.expert_strips, [&](Members members, int first_strip) {
       producer.work.first_strip = members.expert * output.expert_strips + first_strip;
       producer.work.strips = min(L::STRIPS, output.expert_strips - first_strip);
-      producer.for_each_stage([&](L::Stage& stage, Barrier& filled, int number) {
+      producer.for_each_stage([&](L::Stage& stage, Mbarrier& filled, int number) {
         producer.copy_weight_stage(stage, filled, number);
       });
     });
-    return wait_for_own_copies();
+    return cp_async_wait_all();
   }
 
   if (warp == L::CONSUMERS + 1) {
     for_each_job(groups, output.expert_strips, [&](Members members, int) {
       const int x_row = groups.x_row(members);
       producer.work.tokens = members.count;
-      wait_for_earlier_kernels();
-      let_next_kernel_start();
+      pdl_wait();
+      pdl_launch_dependents();
       producer.gather_x(x_row);
     });
-    return wait_for_own_copies();
+    return cp_async_wait_all();
   }
 
-  RingPosition at;
-  wait_for_earlier_kernels();
+  PipelineState at;
+  pdl_wait();
   for_each_job(groups, output.expert_strips, [&](Members members, int first_strip) {
     const int quad = (first_strip + consumer.strip) * STRIP_QUADS + lane_id() % STRIP_QUADS;
-    const auto sync_strip = [&] { L::WAYS == 1 ? __syncwarp() : sync_threads(1 + consumer.strip, L::WAYS * WARP); };
+    const auto sync_strip = [&] { L::WAYS == 1 ? __syncwarp() : named_barrier_sync(1 + consumer.strip, L::WAYS * WARP); };
     work.tokens = members.count;
     const Output::Loaded loaded = output.load(members.expert, quad);
     Multiplier::Sums sums = {};

@@ -8,7 +8,7 @@ using Loop = ManyRows<ELEMENT, WEIGHTS, PLAN_TOKENS, 2, STRIP_TILES>;
 using Output = QuadOutput<ELEMENT, PLAN_OUTCOME, PLAN_IS_GATED>;
 
 struct Boxes {
-  TensorMap weights, x[Loop::TOKENS / Loop::WIDTH_STEP];  // a box of x for each width
+  TmaDescriptor weights, x[Loop::TOKENS / Loop::WIDTH_STEP];  // a box of x for each width
 };
 
 // Neighbouring blocks take the same group, and so share its x in the L2 cache.
@@ -84,10 +84,10 @@ extern "C" __global__ void __launch_bounds__(Loop::THREADS, 1)
                       const u8* x, const Indices token_ids, int x_rows, int most_groups, int columns, int stages,
                       int reads_weights_once) {
   extern __shared__ Loop::Stage stage_memory[];
-  Ring& ring = *reinterpret_cast<Ring*>(stage_memory + stages);
+  Pipeline& ring = *reinterpret_cast<Pipeline*>(stage_memory + stages);
   const u32 expert_rows = output.expert_strips * STRIP_ROWS;
   GroupSchedule schedule = {boxes, groups, u32(most_groups), expert_rows, x, token_ids, x_rows, columns};
-  wait_for_earlier_kernels();
+  pdl_wait();
   schedule.look_ahead();
   const Setting setting = {stages, 0, ceil_div(columns, CHUNK), bool(reads_weights_once), false, false};
   Loop{ring, stage_memory, setting}.run(schedule, QuadFinisher{output});

@@ -63,7 +63,7 @@ template <class Half, Outcome OUTCOME, bool IS_GATED> struct QuadOutput {
     return positive * positive;
   }
 
-  DEVICE float gated(float gate, float up) const { return activate(gate) * min_or_nan(max_or_nan(up, -clamp), clamp); }
+  DEVICE float swiglu(float gate, float up) const { return activate(gate) * min_or_nan(max_or_nan(up, -clamp), clamp); }
 
   DEVICE static Quad scaled(const Quad& sums, const Quad& factors) {
     return {sums.at[0] * factors.at[0], sums.at[1] * factors.at[1],
@@ -82,7 +82,7 @@ template <class Half, Outcome OUTCOME, bool IS_GATED> struct QuadOutput {
     };
     if constexpr (OUTCOME == FLOAT32) put(y, result);
     else if constexpr (IS_GATED && OUTCOME == ROUNDED) put(gates, pair(z[0], z[1])), put(y, pair(z[2], z[3]));
-    else if constexpr (IS_GATED) put(y, pair(gated(z[0], z[2]), gated(z[1], z[3])));
+    else if constexpr (IS_GATED) put(y, pair(swiglu(z[0], z[2]), swiglu(z[1], z[3])));
     else if constexpr (OUTCOME == ROUNDED) put(y, round_quad<Half>(result));
     else put(y, round_quad<Half>({activate(z[0]), activate(z[1]), activate(z[2]), activate(z[3])}));
   }

@@ -1,7 +1,7 @@
 // Chooses each token's experts from its router logits. A block is one warp, and takes one token.
 // Among equal scores the lower index wins; a NaN score counts as minus infinity.
 #include "common/exponential.cuh"
-#include "common/pipeline.cuh"
+#include "ptx/pdl.cuh"
 
 enum Scoring : int { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
 
@@ -62,8 +62,8 @@ extern "C" __global__ void route(const ELEMENT* logits, int* expert_ids, float* 
   u32* group_ranks = ranks + router.experts;
   expert_ids += i64(blockIdx.x) * router.top_k;
   weights += i64(blockIdx.x) * router.top_k;
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
+  pdl_launch_dependents();
+  pdl_wait();
 
   score(scores, logits + i64(blockIdx.x) * router.experts, router);
   __syncwarp();

@@ -1,5 +1,6 @@
 // Brings the slots of each expert together, and takes their results apart again.
-#include "common/wgmma.cuh"
+#include "ptx/pipeline.cuh"
+#include "ptx/wgmma.cuh"
 #include "moe/quads.cuh"
 #include "moe/routing.cuh"
 
@@ -82,8 +83,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   const int span = ceil_div(ids.slots, warps * WARP) * WARP;
   const int first = warp_id() * span + lane_id(), end = min(first - lane_id() + span, ids.slots);
   const auto key_of = [&](int slot) { return min(u32(ids.expert_of(slot)), ids.experts) | -u32(slot >= end); };
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   if (expert > ids.experts) return group_slots(ids, list);
 
   int lower = 0, own = 0;
@@ -117,8 +118,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
 extern "C" __global__ void make_groups(const Indices offsets, const GroupList list, int experts, int rows,
                                        uint2* gates, uint2* ups, i64 quads) {
   const auto offset = [&](int expert) { return offsets[min(expert, experts)]; };
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   bool is_bad = offset(0) < 0 || offset(experts) > rows;
   for (int expert = threadIdx.x; expert < experts; expert += blockDim.x) is_bad |= offset(expert + 1) < offset(expert);
   is_bad = __syncthreads_or(is_bad);
@@ -147,8 +148,8 @@ extern "C" __global__ void weighted_sum(const float4* results, uint2* y, const E
       row[i] = (ids.expert_of(slot) >= 0) & (first + i < ids.top_k) ? place : -1;
       weight[i] = weights[slot];
     }
-    wait_for_earlier_kernels();
-    let_next_kernel_start();  // only now, when the down projection has left the SMs to it
+    pdl_wait();
+    pdl_launch_dependents();  // only now, when the down projection has left the SMs to it
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++)
       if (row[i] >= 0) reinterpret_cast<float4&>(result[i]) = __ldcs(results + i64(row[i]) * quads + quad);

@@ -1,5 +1,5 @@
 // Quantises a row-major matrix of ELEMENT by RECIPE, straight into tiles.
-#include "common/pipeline.cuh"
+#include "ptx/pdl.cuh"
 #include "nvfp4/recipes.cuh"
 #include "nvfp4/tiles.cuh"
 
@@ -50,9 +50,9 @@ extern "C" __global__ void __launch_bounds__(256, 4)
 // Quantises, and writes the values back as ELEMENT.
 extern "C" __global__ void round_values(const Source* x, Source* rounded, float* global_scale, ScaleSource source,
                                         i64 blocks) {
-  let_next_kernel_start();
+  pdl_launch_dependents();
   float global = source.on_device ? 0 : source.global_scale<RECIPE<ELEMENT>>();
-  wait_for_earlier_kernels();
+  pdl_wait();
   const i64 index = thread_in_grid();
   Source values;
   if (index < blocks) values = x[index];

@@ -36,7 +36,7 @@ DEVICE void keep_latest(const ExactRows& keys, const ExactRows& values, Span spa
 // Unless `turns_ring`, the ring keeps the older tokens that the chunk's queries see, and turn_ring must follow.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     append(const __grid_constant__ Cache cache, const Chunk<Half> chunk, int streams, int turns_ring) {
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const int parts = gridDim.x / streams, head = blockIdx.x % cache.heads;
   const int part = blockIdx.x / cache.heads % parts, request = blockIdx.x / cache.heads / parts;
 #if BITS < 16
@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   signs.fill(cache);
   cells.fill();
 #endif
-  wait_for_earlier_kernels();
+  pdl_wait();
   const Reservation reservation(cache, chunk, request, parts * cache.heads);
   const Span span = reservation.span;
   const ExactRows keys(cache, chunk, KEYS, request, head, span.before);
@@ -73,8 +73,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
 // A block for each head of each request.
 extern "C" __global__ void __launch_bounds__(THREADS) turn_ring(const Cache cache, const Chunk<Half> chunk) {
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
+  pdl_launch_dependents();
+  pdl_wait();
   const int request = blockIdx.x / cache.heads, head = blockIdx.x % cache.heads;
   const Span span = cache.requests[request].span;
   auto rows = [&](Side side) { return ExactRows(cache, chunk, side, request, head, span.before); };

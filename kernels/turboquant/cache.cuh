@@ -3,8 +3,8 @@
 // ELEMENT is the type of exact tokens, and WIDTH the head size after padding. BITS is 2, 3 or 4 for pages and 16 for a
 // plain cache; QJL selects the region format. MAGNITUDES holds the positive levels, a byte each from the smallest.
 #pragma once
-#include "common/pipeline.cuh"
-#include "turboquant/requests.cuh"
+#include "ptx/pdl.cuh"
+#include "kv/lengths.cuh"
 
 using Half = ELEMENT;
 

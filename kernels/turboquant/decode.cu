@@ -1,5 +1,6 @@
 // Decodes a paged or a plain cache to OUTPUT. A block's warps take the two tiles of a page's keys and of its values.
-#include "attention/parts.cuh"
+#include "attention/merge.cuh"
+#include "attention/output.cuh"
 #include "turboquant/page.cuh"
 #include "turboquant/rotation.cuh"
 
@@ -19,7 +20,7 @@ DEVICE void load_levels(Row (&levels)[2], const Page& page, Side side, int tile)
     for (int i = 0; i < 4; ++i) pairs[i] = level(2 * i) | level(2 * i + 1) << 16;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      levels[i % 2].pairs[2 * group + i / 2] = side == KEYS ? pairs[i] : transposed(pairs[i % 2 * 2 + i / 2]);
+      levels[i % 2].pairs[2 * group + i / 2] = side == KEYS ? pairs[i] : movmatrix_trans(pairs[i % 2 * 2 + i / 2]);
   }
 }
 
@@ -66,13 +67,13 @@ DEVICE void decode_tile(const Cache& cache, const Output& decoded, const Signs& 
 extern "C" __global__ void __launch_bounds__(2 * PAGE_TILES * WARP)
     decode(const __grid_constant__ Cache cache, const Output decoded) {
   __shared__ Signs signs;
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const Side side = Side(warp_id() % 2);
   const int tile = warp_id() / 2, part = blockIdx.y, parts = gridDim.y;
   const int head = blockIdx.x % cache.heads, request = decoded.first_request + blockIdx.x / cache.heads;
   signs.fill(cache);
   __syncthreads();
-  wait_for_earlier_kernels();
+  pdl_wait();
   const int length = decoded.length_of(cache, request), pages = HAS_PAGES ? pages_at(length) : 0;
 #if BITS < 16
 #pragma unroll 1

@@ -44,7 +44,7 @@ struct Mean {
 #pragma unroll
       for (int i = 0; i < 4; ++i) own = fma_pairs<Half>(tiles[i / 2][i % 2].pairs[pair], quarter, own);
       float sums[4] = {};
-      mma<Half>(sums, {share, share, share, share}, transposed(own), 0);
+      mma<Half>(sums, {share, share, share, share}, movmatrix_trans(own), 0);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         // A key that is not finite must not spoil its neighbours.

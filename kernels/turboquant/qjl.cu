@@ -3,7 +3,7 @@
 // INPUT is the type of the keys, values or queries, and OUTPUT that of decoded ones. CENTROIDS gives the inner and the
 // outer centroid and the boundary between them, NORMALISER is 1 / sqrt(WIDTH), and SIGN_WEIGHT makes the signs'
 // estimate of the residual unbiased.
-#include "common/lanes.cuh"
+#include "common/warp.cuh"
 #include "turboquant/regions.cuh"
 
 constexpr int WARPS = 4, BLOCK_TOKENS = 8, OWN = WIDTH / WARP;
@@ -81,13 +81,13 @@ DEVICE void encode(const Cache& cache, Side side, const Regions& regions, i64 po
 
 extern "C" __global__ void __launch_bounds__(WARPS * WARP)
     append(const __grid_constant__ Cache cache, const __grid_constant__ Chunk<INPUT> chunk, int, int) {
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const int parts = ceil_div(chunk.tokens, BLOCK_TOKENS), head = blockIdx.x % cache.heads;
   const int part = blockIdx.x / cache.heads % parts, request = blockIdx.x / cache.heads / parts;
   const Side side = Side(warp_id() % 2);
   const Regions regions(cache, side, request, head);
   const INPUT* rows = chunk.first_row(side, request, head, cache.heads);
-  wait_for_earlier_kernels();
+  pdl_wait();
   const Reservation reservation(cache, chunk, request, parts * cache.heads);
   const Span span = reservation.span;
   const int end = min((part + 1) * BLOCK_TOKENS, span.length - span.before);
@@ -112,11 +112,11 @@ DEVICE Spread decode_one(const Cache& cache, Side side, const Regions& regions, 
 
 extern "C" __global__ void __launch_bounds__(WARPS * WARP)
     decode(const __grid_constant__ Cache cache, const Decoded<OUTPUT> decoded) {
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const Side side = Side(warp_id() % 2);
   const int head = blockIdx.x % cache.heads, request = decoded.first_request + blockIdx.x / cache.heads;
   const Regions regions(cache, side, request, head);
-  wait_for_earlier_kernels();
+  pdl_wait();
   const int length = decoded.length_of(cache, request);
   for (int position = (blockIdx.y * WARPS + warp_id()) / 2; position < length; position += gridDim.y * WARPS / 2) {
     const Spread x = decode_one(cache, side, regions, position);

@@ -1,7 +1,7 @@
 // The random rotation, unnormalised: signs, a Hadamard transform within each group, and a mix across the groups.
 // The mix is a Hadamard transform too if it can be, and otherwise Hartley's, whose coefficients HARTLEY lists.
 #pragma once
-#include "common/lanes.cuh"
+#include "common/warp.cuh"
 #include "turboquant/rows.cuh"
 
 // The sign bits of 16-bit floats, for each rotation and dimension.

@@ -3,7 +3,7 @@
 // The order of a step's 16 products does not matter, nor which dimensions share a step. So the lanes take turns at
 // runs of RUN dimensions, as long as their loads allow, and group j is each lane's j-th four.
 #pragma once
-#include "common/mma.cuh"
+#include "ptx/mma.cuh"
 #include "turboquant/cache.cuh"
 
 constexpr int RUN = QJL ? WIDTH / 4 : GROUPS % 2 ? 4 : 8;

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from .. import turboquant
-from ..attention.results import checked_scale
+from ..attention.output import checked_scale
 from ..common import arrays
 from ..common.arrays import FLOATS, Array, Device
 from ..gemm import fused

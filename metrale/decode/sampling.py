@@ -1,6 +1,6 @@
 """Chooses the next token where the logits are."""
 
-from .. import reference, runtime
+from .. import reference
 from ..common import arrays
 from ..common.arrays import FLOATS, INT32, Array
 from . import checks, kernels
@@ -8,6 +8,7 @@ from . import checks, kernels
 MAX_VOCABULARY = 1 << 22
 
 _NAME = "decode.sample"
+_THREADS = 1024
 
 
 def sample(
@@ -52,8 +53,8 @@ def sample(
     if ids.size:
         factor, share = reference.decode.sampling_numbers(temperature, top_p)
         options = factor, top_k if top_k < size else 0, share, seed, *checks.strided(positions)
-        launch = kernels.sample(ids.size, logits.dtype, device, runtime.gpu_of(device))
-        launch(ids.data.ptr, logits.data.ptr, size, *options)
+        launch = kernels.launch(kernels.SAMPLE, ids.size, _THREADS, device, Element=logits.dtype)
+        launch(kernels.SampleParams(ids.data.ptr, logits.data.ptr, size, *options))
     return arrays.deliver(ids, out)
 
 

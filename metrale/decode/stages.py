@@ -3,9 +3,11 @@
 from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import FLOATS, HALVES, INDEX_TYPES, Array
+from ..reference.gpu import ceil_div
 from . import checks, kernels
 
 MAX_NORM_WIDTH = 1 << 15
+_THREADS = 256
 
 
 def rms_norm(x: Array, weight: Array, *, eps: float = 1e-6, out: Array = None) -> Array:
@@ -21,9 +23,10 @@ def rms_norm(x: Array, weight: Array, *, eps: float = 1e-6, out: Array = None) -
     x = arrays.dense(x)
     y = arrays.destination(out, x.shape, x.dtype, device, x, weight)
     if y.size:
-        gpu = runtime.gpu_of(device)
-        launch = kernels.norm(y.size // width, width, x.dtype, weight.dtype, device, gpu)
-        launch(y.data.ptr, x.data.ptr, weight.data.ptr, eps)
+        warps = reference.decode.norm_warps(width)
+        traits = {"Element": x.dtype, "Weight": weight.dtype, "COLUMNS": width, "WARPS": warps}
+        launch = kernels.launch(kernels.NORM, y.size // width, 32 * warps, device, **traits)
+        launch(kernels.NormParams(y.data.ptr, x.data.ptr, weight.data.ptr, eps))
     return arrays.deliver(y, out)
 
 
@@ -36,7 +39,9 @@ def add(x: Array, residual: Array, *, factor: float = 1.0, out: Array = None) ->
     out = arrays.checked_out(f"{name}: out", out, x.shape, x.dtype, device)
     if device is None:
         return arrays.deliver(reference.decode.add(x, residual, factor=factor), out)
-    return _filled("add", x.shape, _piece(x.size), out, [arrays.dense(x), residual], factor)
+    return _elementwise(
+        kernels.ADD, x.shape, _vector(x.size), out, [arrays.dense(x), residual], factor
+    )
 
 
 def gate(x: Array, *, run: int | None = None, out: Array = None) -> Array:
@@ -54,7 +59,9 @@ def gate(x: Array, *, run: int | None = None, out: Array = None) -> Array:
     out = arrays.checked_out(f"{name}: out", out, shape, x.dtype, device)
     if device is None:
         return arrays.deliver(reference.decode.gate(x, run=run), out)
-    return _filled("gate", shape, _piece(run), out, [arrays.dense(x)], run // _piece(run))
+    return _elementwise(
+        kernels.GATE, shape, _vector(run), out, [arrays.dense(x)], run // _vector(run)
+    )
 
 
 def embed(ids: Array, table: Array, *, factor: float = 1.0, out: Array = None) -> Array:
@@ -75,23 +82,31 @@ def embed(ids: Array, table: Array, *, factor: float = 1.0, out: Array = None) -
             raise ValueError(f"{name}: ids has {last}, but the table has {len(table)} rows")
         return arrays.deliver(reference.decode.embed(ids, table, factor=factor), out)
     inputs = [arrays.dense(table), arrays.saturated_int32s(ids)]
-    piece, vocabulary = _piece(table.shape[1]), min(len(table), (1 << 31) - 1)
-    return _filled("embed", shape, piece, out, inputs, table.shape[1] // piece, vocabulary, factor)
+    vector, vocabulary = _vector(table.shape[1]), min(len(table), (1 << 31) - 1)
+    return _elementwise(
+        kernels.EMBED, shape, vector, out, inputs, table.shape[1] // vector, vocabulary, factor
+    )
 
 
-def _piece(run: int) -> int:
+def _vector(run: int) -> int:
     """The values that a thread takes, if neighbours come in runs of this length."""
     return 1 if run % 8 else 8
 
 
-def _filled(
-    entry: str, shape: tuple[int, ...], piece: int, out: Array, inputs: list[Array], *numbers: float
+def _elementwise(
+    kernel: runtime.Kernel,
+    shape: tuple[int, ...],
+    vector: int,
+    out: Array,
+    inputs: list[Array],
+    *numbers: float,
 ) -> Array:
-    """Runs a kernel of values.cu. The result has the dtype of the first input."""
+    """The kernel's parameters are its output, the inputs and the numbers."""
     dtype, device = inputs[0].dtype, inputs[0].data.device_id
     y = arrays.destination(out, shape, dtype, device, *inputs)
-    if y.size:
-        pieces = y.size // piece
-        launch = kernels.values(entry, pieces, piece, dtype, device, runtime.gpu_of(device))
-        launch(y.data.ptr, pieces, *(array.data.ptr for array in inputs), *numbers)
+    if vectors := y.size // vector:
+        blocks = ceil_div(vectors, _THREADS)
+        launch = kernels.launch(kernel, blocks, _THREADS, device, Element=dtype, VECTOR=vector)
+        output = kernels.ElementwiseOutput(y.data.ptr, vectors)
+        launch(kernel.params(output, *(array.data.ptr for array in inputs), *numbers))
     return arrays.deliver(y, out)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from numpy.typing import DTypeLike
 
 from .. import runtime
-from ..attention.results import Wanted, checked_scale, wanted
+from ..attention.output import Wanted, checked_scale, wanted
 from ..common import arrays
 from ..common.arrays import FLOATS, Array
 from ..reference import fp8kv as twin

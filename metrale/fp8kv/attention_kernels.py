@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import runtime
-from ..attention.results import RESULTS
+RESULTS = ""
 from ..common.arrays import KERNEL_TYPE
 from ..reference.fp8kv.plans import SLICE, TILE_ROWS, Plan, plan
 from ..reference.gpu import Gpu, ceil_div, round_up

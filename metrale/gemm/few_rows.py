@@ -128,8 +128,8 @@ def _launch(product: Product, plan: FewRows, claim: Claim) -> runtime.Launch:
     )
 
 
-def _maps(gpu: Gpu, cut: runtime.Boxes) -> Callable[[int], bytes]:
-    return runtime.tensor_maps_of(cut) if gpu.is_hopper else lambda _address: b""
+def _maps(gpu: Gpu, cut: runtime.TmaLayout) -> Callable[[int], bytes]:
+    return runtime.tma_descriptors_of(cut) if gpu.is_hopper else lambda _address: b""
 
 
 def _timing(product: Product, plan: FewRows) -> Timing:

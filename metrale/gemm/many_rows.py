@@ -51,7 +51,7 @@ def prepare(product: Product, plan: ManyRows) -> Multiply:
         last_rows = ceil_div(last_rows, STRIP_ROWS) * STRIP_ROWS
     weight_boxes = boxes.of_tiles if product.is_tiled else boxes.of_rows
     x_map, last_x_map, w_map, last_w_map = map(
-        runtime.tensor_maps_of,
+        runtime.tma_descriptors_of,
         [boxes.of_rows(m, k, tokens // sharers) for tokens in (plan.tokens, last_tokens)]
         + [weight_boxes(n, k, rows) for rows in (plan.rows, last_rows)],
     )

@@ -217,10 +217,10 @@ def _many_rows(
         shared_bytes=gpu.shared_bytes(1),
         dependent=True,
     )
-    w_map = runtime.tensor_maps_of(
+    w_map = runtime.tma_descriptors_of(
         (boxes.of_tiles if product.is_tiled else boxes.of_rows)(n, k, cut.rows)
     )
-    x_maps = [runtime.tensor_maps_of(boxes.of_rows(m, k, width)) for width in widths]
+    x_maps = [runtime.tma_descriptors_of(boxes.of_rows(m, k, width)) for width in widths]
     stages = many_rows.stages_within(gpu.shared_bytes(1), product, cut)
     experts = n // (strips * STRIP_ROWS)
     is_read_once = groups <= 2 * experts  # the average expert has one group; see most_groups

@@ -11,16 +11,18 @@ from .devices import (
     real_gpu,
     why_unavailable,
 )
-from .launch import Kernel, Launch, kernel
+from .kernels import Kernel, Variant, type_name
+from .launch import Launch, load
 from .memory import empty, is_capturing
 from .setup import Unavailable
-from .tensor_maps import Boxes, tensor_maps_of
+from .tma import TmaLayout, tma_descriptors_of
 
 __all__ = [
-    "Boxes",
     "Kernel",
     "Launch",
+    "TmaLayout",
     "Unavailable",
+    "Variant",
     "assume",
     "cupy",
     "current_gpu",
@@ -28,10 +30,11 @@ __all__ = [
     "gpu_of",
     "is_available",
     "is_capturing",
-    "kernel",
+    "load",
     "name_of",
     "on_device",
     "real_gpu",
-    "tensor_maps_of",
+    "tma_descriptors_of",
+    "type_name",
     "why_unavailable",
 ]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..attention.results import checked_scale
+from ..attention.output import checked_scale
 from ..common import arrays
 from ..reference.gpu import ceil_div
 from ..reference.slabs import slabs

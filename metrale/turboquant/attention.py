@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import reference, runtime
-from ..attention.results import Wanted, checked_scale, room_for_parts, wanted
+from ..attention.output import Wanted, checked_scale, wanted
+from ..attention.partials import new_partials
 from ..common import arrays
 from ..common.arrays import Array
 from ..reference.attention import factor_of
@@ -120,7 +121,7 @@ def _on_gpu(
     else:
         launches = kernels.attention(site, cut, tokens, group)
     q = checks.as_rows(q, dtype, width)
-    _workspace, parts = room_for_parts(batch * tokens * heads, launches.parts, width, site.device)
+    _workspace, parts = new_partials(batch * tokens * heads, launches.parts, width, site.device)
     # One new token pushes nothing that it sees out of the ring. More must wait to enter it.
     turns_ring_late = chunk is not None and layout.has_pages and tokens > 1
     # Without parts, results are written while the inputs are still being read.

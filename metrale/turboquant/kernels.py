@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import runtime
-from ..attention.results import PARTS, RESULTS, join_launch
+PARTS = RESULTS = ""
 from ..common.arrays import KERNEL_TYPE
 from ..reference import Gpu
 from ..reference.floats import BF16, F32

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from .. import runtime
-from ..attention.results import PARTS, RESULTS
+PARTS = RESULTS = ""
 from ..common.arrays import KERNEL_TYPE
 from ..reference.gpu import ceil_div, even_part, round_up
 from ..reference.slabs import slabs
@@ -98,8 +98,8 @@ class Settled:
         self._rows = *(side.data.ptr for side in self._sides), positions, layout.width
         sizes, pitch = (layout.width, positions, self.requests * layout.kv_heads), 2 * layout.width
         box = _BOX_COLUMNS, cut.tile_tokens, 1
-        tensor_map = runtime.tensor_maps_of(
-            runtime.Boxes(2, sizes, (pitch, pitch * positions), box, True)
+        tensor_map = runtime.tma_descriptors_of(
+            runtime.TmaLayout(2, sizes, (pitch, pitch * positions), box, True)
         )
         self._maps = [tensor_map(address) for address in self._rows[:2]]
 

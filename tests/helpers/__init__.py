@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 
 from metrale import gemm, nvfp4, runtime
-from metrale.gemm import few_rows
-from metrale.gemm.claims import claims
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F32
 
@@ -121,9 +119,3 @@ def only_on_a_gpu(test):
 
 
 both_architectures = pytest.mark.parametrize("gpu", [H100, A100], ids=["hopper", "portable"])
-
-
-def few_rows_variants(product, cut):
-    room = few_rows.shared_bytes(product.gpu)
-    for claim in claims(cut, cut.blocks(product.n), product.gpu):
-        yield few_rows.SOURCE, few_rows.defines(product, cut, claim, room)

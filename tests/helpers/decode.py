@@ -7,14 +7,11 @@ from functools import partial
 import numpy as np
 from safetensors.numpy import save_file
 
-from helpers import A100, DATA, few_rows_variants, gaussian, host, on, planned_for, wild
+from helpers import A100, DATA, gaussian, host, on, planned_for, wild
 from metrale import decode, nvfp4, turboquant
 from metrale.decode import kernels
-from metrale.gemm.product import Fusion, Product
 from metrale.reference import H100
 from metrale.reference.floats import BF16, F16, F32
-from metrale.reference.gemm import plan
-from metrale.turboquant.kernels import Site
 
 
 def matrix(seed, n, k):
@@ -108,16 +105,11 @@ DIGEST_CASES = {
 
 
 def variants(gpu):
-    yield kernels.variant("values", BF16, gpu, PIECE=8)
-    yield from (kernels.variant("sample", dtype, gpu) for dtype in (F16, F32))
-    yield kernels.heads_variant(71, BF16, gpu, None, False)
-    plain = turboquant.Cache(1, 1, 64, 8, bits=16)._layout
-    yield kernels.heads_variant(64, F16, gpu, Site(plain, F16, 0, gpu), True)
-    yield kernels.variant("norm", BF16, gpu, NORM_COLUMNS=9000, NORM_SHARES=16, WEIGHT="float")
-    fusions = [Fusion(False, "ADDED"), Fusion(gpu.is_hopper, "GATED")]
-    for fusion in fusions + [Fusion(True, "APPENDED"), Fusion(recipe="Search")] * gpu.is_hopper:
-        product, cut = Product(1, 64, 64, BF16, None, 0, gpu, fusion), plan(1, 64, 64, gpu=gpu)
-        yield from few_rows_variants(product, cut)
+    for kernel in kernels.ADD, kernels.GATE, kernels.EMBED:
+        yield kernel.variant(gpu, Element=BF16, VECTOR=8)
+    yield kernels.NORM.variant(gpu, Element=BF16, Weight=F32, COLUMNS=9000, WARPS=16)
+    for dtype in F16, F32:
+        yield kernels.SAMPLE.variant(gpu, Element=dtype)
 
 
 def seeded_tensor(name, shape):

@@ -66,3 +66,7 @@ def cancelling_layer(count, hidden, intermediate, *, gated, is_nvfp4):
 
 def doubled(x):
     return np.hstack([x, x])
+
+
+def variants(gpu):
+    yield from ()

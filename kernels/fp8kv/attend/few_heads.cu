@@ -3,7 +3,7 @@
 // A team's warps each own a slice of 64 dimensions of every row: codes, or RoPE values. A warp decodes its slice of a
 // tile into registers, and leaves its share of the scores in shared memory. Once those have been added and weighed, it
 // transposes the same registers and adds them to its slice of the sums.
-#include "common/mma.cuh"
+#include "ptx/mma.cuh"
 #include "fp8kv/attend/outgoing.cuh"
 #include "fp8kv/attend/stored.cuh"
 
@@ -77,13 +77,13 @@ struct Slice {
     float* const start = row + (has_codes() ? 0 : CODE_DIMS) + own;
 #pragma unroll
     for (int first = 0; first < 16; first += 4) {
-      Quad::Sums quad;
+      Partial::Sums quad;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         quad.at[i] = sums[(first + i) / 2][2 * half + i % 2];
         if (!ALIGNED && first + i < left) start[first + i] = quad.at[i];
       }
-      if (ALIGNED && first < left) *reinterpret_cast<Quad::Sums*>(start + first) = quad;
+      if (ALIGNED && first < left) *reinterpret_cast<Partial::Sums*>(start + first) = quad;
     }
   }
 };
@@ -105,7 +105,7 @@ DEVICE void score(TeamShared& shared, int slice, const Pairs (&queries)[2], cons
 }
 
 // Half a warp weighs a tile for one head, two rows in each lane.
-DEVICE void weigh(Tally& tally, TeamShared& shared, int head, uchar2 is_valid, float factor) {
+DEVICE void weigh(SoftmaxState& state, TeamShared& shared, int head, uchar2 is_valid, float factor) {
   const int pair = lane_id() % 16;
   float2 sum = shared.scores[0][head][pair];
 #pragma unroll
@@ -114,7 +114,7 @@ DEVICE void weigh(Tally& tally, TeamShared& shared, int head, uchar2 is_valid, f
     sum.x += share.x, sum.y += share.y;
   }
   float scores[2] = {is_valid.x ? sum.x * factor : MASKED, is_valid.y ? sum.y * factor : MASKED};
-  const float shrink = tally.weigh<1, 8>(scores);
+  const float shrink = state.update<1, 8>(scores);
   if (pair == 0) reinterpret_cast<float*>(&shared.shrinks[head % 8])[head / 8] = shrink;
   auto& operand = shared.weights[pair / 8][head % 8 * 4 + pair % 4];
   operand.at[pair / 4 % 2 * 2 + head / 8] = round_to_pair<BF16>(scores[0], scores[1]);
@@ -122,7 +122,7 @@ DEVICE void weigh(Tally& tally, TeamShared& shared, int head, uchar2 is_valid, f
 
 DEVICE void add_values(float (&sums)[8][4], const TeamShared& shared, const u32 (&values)[2][8][2]) {
   const float2 shrinks = shared.shrinks[lane_g()];
-  shrink_rows(sums, {shrinks.x, shrinks.y});
+  rescale_rows(sums, {shrinks.x, shrinks.y});
 #pragma unroll
   for (int step = 0; step < 2; ++step) {
     const Vector<u32, 4> weights = shared.weights[step][lane_id()];
@@ -135,15 +135,15 @@ DEVICE void add_values(float (&sums)[8][4], const TeamShared& shared, const u32 
 extern "C" __global__ void __maxnreg__(REGISTERS)
     attend(const __grid_constant__ Call call, const __grid_constant__ Ending ending) {
   extern __shared__ Shared dynamic[];
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const int team = warp_id() / SLICES, rank = warp_id() % SLICES;
   TeamShared& shared = dynamic[0].teams[team];
-  auto sync_team = [&] { sync_threads(1 + team, SLICES * WARP); };
+  auto sync_team = [&] { named_barrier_sync(1 + team, SLICES * WARP); };
   const Job job(call, team);
   const Slice slice = {rank};
   Locator locator(job);
   Fetcher<SLICES> fetcher(rank);
-  wait_for_earlier_kernels();
+  pdl_wait();
 
   const int tiles = locator.read_bounds();
   Pairs queries[2];
@@ -155,20 +155,20 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
       fetcher.find(locator, tile);
       fetcher.fetch(shared.stages[tile % STAGES], job, tile);
     }
-    end_copy_group();
+    cp_async_commit_group();
   };
 #pragma unroll 1
   for (int tile = 0; tile < STAGES; ++tile) fetch(tile);
   dynamic[0].ending.fetch(job, ending, threadIdx.x, blockDim.x);
-  wait_for_copy_groups<STAGES - 1>();
+  cp_async_wait_group<STAGES - 1>();
   sync_team();
 
   constexpr int OWN_HEADS = ceil_div(HEADS, 2 * SLICES);  // that a lane weighs
   auto head_of = [&](int i) { return 2 * (rank + i * SLICES) + lane_id() / 16; };
   auto weighs = [&](int i) { return 2 * (rank + i * SLICES) < HEADS || HEADS % (2 * SLICES) == 0; };
-  Tally tallies[OWN_HEADS];
+  SoftmaxState states[OWN_HEADS];
 #pragma unroll
-  for (Tally& tally : tallies) tally = {NO_TOP, 0.f};
+  for (SoftmaxState& state : states) state = {EMPTY_MAX, 0.f};
   float sums[8][4] = {};
 #pragma unroll 1
   for (u32 tile = 0; tile < tiles; ++tile) {
@@ -180,12 +180,12 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
     sync_team();
 #pragma unroll
     for (int i = 0; i < OWN_HEADS; ++i)
-      if (weighs(i)) weigh(tallies[i], shared, head_of(i), is_valid, call.factor);
+      if (weighs(i)) weigh(states[i], shared, head_of(i), is_valid, call.factor);
     fetch(tile + STAGES);
     u32 values[2][8][2];
 #pragma unroll
-    for (int i = 0; i < 8 * EIGHTS; ++i) values[i / 16][i % 8][i / 8 % 2] = transposed(keys[i / 8][i % 8]);
-    wait_for_copy_groups<STAGES - 1>();
+    for (int i = 0; i < 8 * EIGHTS; ++i) values[i / 16][i % 8][i / 8 % 2] = movmatrix_trans(keys[i / 8][i % 8]);
+    cp_async_wait_group<STAGES - 1>();
     sync_team();
     add_values(sums, shared, values);
   }
@@ -196,8 +196,8 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   for (int half = 0; half < 2; ++half) slice.put(sums, half, outgoing.sums[team][8 * half + lane_g()]);
 #pragma unroll
   for (int i = 0; i < OWN_HEADS; ++i) {
-    const float total = sum_across<1, 8>(tallies[i].total);
-    if (weighs(i) && lane_id() % 16 == 0) outgoing.tallies[team][head_of(i)] = {tallies[i].top, total};
+    const float total = sum_across<1, 8>(states[i].sum);
+    if (weighs(i) && lane_id() % 16 == 0) outgoing.states[team][head_of(i)] = {states[i].max, total};
   }
   outgoing.deliver<TEAMS * SLICES * WARP>(job, dynamic[0].ending, ending.results);
 }

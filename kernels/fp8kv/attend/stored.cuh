@@ -1,6 +1,8 @@
 // A tile of rows in shared memory, as they are stored, and its way there.
 #pragma once
-#include "common/copies.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/pdl.cuh"
+#include "ptx/prefetch.cuh"
 #include "fp8kv/attend/selection.cuh"
 
 constexpr int SLICE = SCALE_GROUP, CODE_SLICES = ceil_div(CODE_DIMS, SLICE), ROPE_SLICES = ceil_div(ROPE_DIMS, SLICE);
@@ -37,7 +39,7 @@ struct Stored {
 template <class Piece, int COUNT> DEVICE void copy_unit(void* destination, const Span<Piece, COUNT>& span, int first) {
   if constexpr (ALIGNED) {
     const bool inside = COUNT % SLICE == 0 || first < ceil_div(COUNT, PIECE);
-    copy_16_bytes<false>(shared_address(destination), span.start, first * sizeof(Piece), inside);
+    cp_async_16<false>(shared_address(destination), span.start, first * sizeof(Piece), inside);
   } else {
 #pragma unroll
     for (int i = 0; i < 16 / sizeof(Piece); ++i) static_cast<Piece*>(destination)[i] = span.load(first + i);
@@ -47,7 +49,7 @@ template <class Piece, int COUNT> DEVICE void copy_unit(void* destination, const
 // The same for a row's float, or for four of its UE8M0 bytes.
 DEVICE void copy_scales(u32& destination, const Scales& scales, int word) {
   if constexpr (ALIGNED) {
-    copy_4_bytes(shared_address(&destination), scales.start + 4 * word);
+    cp_async_4(shared_address(&destination), scales.start + 4 * word);
   } else {
     u32 bytes = 0;
 #pragma unroll

@@ -1,6 +1,6 @@
 // A warp that multiplies one strip by every WAYS-th chunk, and then helps to add the partial sums.
 #pragma once
-#include "common/cluster.cuh"
+#include "ptx/cluster.cuh"
 #include "gemm/few_rows/layout.cuh"
 
 template <class L, bool X_IS_GATHERED = !HOPPER> struct Consumer {
@@ -19,7 +19,7 @@ template <class L, bool X_IS_GATHERED = !HOPPER> struct Consumer {
   struct Addresses {
     typename Weights::Lane weights;
     u32 x[2];  // for steps 0 and 1, and for 2 and 3
-    Ring& ring;
+    Pipeline& ring;
   };
 
   DEVICE Addresses addresses() const {
@@ -31,7 +31,7 @@ template <class L, bool X_IS_GATHERED = !HOPPER> struct Consumer {
       return opaque(shared_address(chunk) + swizzled_offset(token, piece));
     };
     return {typename Weights::Lane(shared_address(stage.weights[way][strip])), {x(0), x(1)},
-            in_shared<Ring>(uniform(shared_address(&memory.ring)))};
+            in_shared<Pipeline>(uniform(shared_address(&memory.ring)))};
   }
 
   DEVICE static void multiply_chunk(Sums& sums, const Addresses& from, u32 offset, u32 x_offset) {
@@ -44,7 +44,7 @@ template <class L, bool X_IS_GATHERED = !HOPPER> struct Consumer {
       const int pair = step % 2 * 2;
 #pragma unroll
       for (int t = 0; t < TOKEN_TILES; t++)
-        if (pair == 0) load_matrices(b[t], from.x[step / 2] + x_offset + t * MMA_COLUMNS * CHUNK_BYTES);
+        if (pair == 0) ldmatrix_x4(b[t], from.x[step / 2] + x_offset + t * MMA_COLUMNS * CHUNK_BYTES);
 #pragma unroll
       for (int tile = 0; tile < STRIP_TILES; tile++) {
         u32 a[4];
@@ -56,16 +56,16 @@ template <class L, bool X_IS_GATHERED = !HOPPER> struct Consumer {
   }
 
   // Sums of rows and tokens that do not exist are made too, and dropped.
-  DEVICE void multiply(Sums& sums, const Addresses& from, RingPosition& at) const {
+  DEVICE void multiply(Sums& sums, const Addresses& from, PipelineState& at) const {
     u32 held_offset = 0;
 #pragma unroll 1
     for (int left = work.end_stage - work.first_stage; left; left--, at.advance(L::STAGES)) {
-      from.ring.wait_until_filled(at);
-      const u32 offset = at.slot * sizeof(typename L::Stage);
+      from.ring.wait_full(at);
+      const u32 offset = at.stage * sizeof(typename L::Stage);
       multiply_chunk(sums, from, offset, L::HOLDS_X ? held_offset : offset);
       held_offset += L::WAYS * CHUNK_BYTES;
       __syncwarp();
-      if (ARRIVALS == WARP || is_elected()) from.ring.drained[at.slot].arrive();
+      if (ARRIVALS == WARP || elect_one()) from.ring.empty[at.stage].arrive();
     }
   }
 
@@ -85,7 +85,7 @@ template <class L, bool X_IS_GATHERED = !HOPPER> struct Consumer {
       float4* slot = reinterpret_cast<float4*>(row_sums) + lane_id() / 4;
       if constexpr (L::SPLITS == 1) *slot = rows;
 #if HOPPER
-      else send_to_block(token % L::SPLITS, slot, rows, memory.sums_landed);
+      else st_async_to_rank(token % L::SPLITS, slot, rows, memory.sums_landed);
 #endif
     }
   }

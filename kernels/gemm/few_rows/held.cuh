@@ -8,14 +8,14 @@
 // Calls make(memory, x_has_landed). The warp that would copy x only learns when it has landed.
 template <class L, class Make> DEVICE void hold_x(typename L::Memory& shared, Make make) {
   constexpr int THREADS = L::CONSUMERS * WARP;
-  auto x_has_landed = [] { meet(2, THREADS + WARP); };
+  auto x_has_landed = [] { named_barrier_sync_unaligned(2, THREADS + WARP); };
   if (warp_id() > L::CONSUMERS) return x_has_landed();
   auto& memory = in_shared<typename L::Memory>(uniform(shared_address(&shared)));
 #pragma unroll 1
   for (int past = HELD_COLUMNS + threadIdx.x; past < L::HELD_BYTES / sizeof(ELEMENT); past += THREADS)
     memory.held_x[past] = {};
   make(memory, x_has_landed);
-  sync_threads(3, THREADS);
+  named_barrier_sync(3, THREADS);
 }
 
 template <class L, class Load>
@@ -27,7 +27,7 @@ DEVICE void hold_norm(typename L::Memory& shared, const Sources& from, const flo
     auto& squares = reinterpret_cast<typename Norm::Squares&>(memory.squares);
     Norm norm(warp_id());
     norm.load_gains(gains);
-    wait_for_earlier_kernels();
+    pdl_wait();
     norm.load_values(reinterpret_cast<const ELEMENT*>(from.x));
     load_with_x();
     norm.add_squares(squares);
@@ -44,7 +44,7 @@ DEVICE float hold_rounded(typename L::Memory& shared, const Sources& from, const
   const Source* const x = reinterpret_cast<const Source*>(from.x);
   float global;
   hold_x<L>(shared, [&](auto& memory, auto x_has_landed) {
-    wait_for_earlier_kernels();
+    pdl_wait();
     Source values = x[min(threadIdx.x, BLOCKS - 1)];
     global = source.global_scale<Recipe<ELEMENT>>();
     values.words[0] = opaque(values.words[0]);  // waits for the load

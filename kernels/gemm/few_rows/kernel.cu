@@ -5,9 +5,10 @@
 // weights into a ring of shared memory, and another copies x. Each other warp multiplies one strip
 // by every WAYS-th chunk. The partial sums are added in the order (split, way); the splits of a
 // strip are one cluster, and exchange them through shared memory.
-#include "common/wgmma.cuh"
+#include "ptx/pipeline.cuh"
+#include "ptx/wgmma.cuh"
 #include "decode/appending.cuh"
-#include "gemm/endings.cuh"
+#include "decode/elementwise.cuh"
 #include "gemm/few_rows/consumers.cuh"
 #include "gemm/few_rows/held.cuh"
 #include "gemm/few_rows/producers.cuh"
@@ -43,25 +44,25 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
   const u32 warp = warp_id(), consumers = work.strips * L::WAYS;
 
 #if HOPPER
-  if (TAKES_ALL_REGISTERS && from.tokens < 0) grow_registers<REGISTERS>();  // never runs, but the compiler allots them
-  if (warp == L::CONSUMERS && is_elected()) prefetch(from.weight_map);
+  if (TAKES_ALL_REGISTERS && from.tokens < 0) setmaxnreg_inc<REGISTERS>();  // never runs, but the compiler allots them
+  if (warp == L::CONSUMERS && elect_one()) tma_prefetch_descriptor(from.weight_map);
 #endif
   memory.ring.init(L::STAGES, BLOCK_WARPS * WARP, 2 * Producer<L>::COPY_ARRIVALS, consumers * Consumer<L>::ARRIVALS);
 #if HOPPER
-  if (L::SPLITS > 1 && warp == L::CONSUMERS + 1 && is_elected()) memory.sums_landed.init(1);
-  publish_barriers();
-  if (L::SPLITS > 1) arrive_in_cluster();
+  if (L::SPLITS > 1 && warp == L::CONSUMERS + 1 && elect_one()) memory.sums_landed.init(1);
+  fence_mbarrier_init();
+  if (L::SPLITS > 1) cluster_arrive();
 #endif
   __syncthreads();
 #if HOPPER
-  if (L::SPLITS > 1) wait_for_cluster();  // racecheck hangs unless the producers wait here too
+  if (L::SPLITS > 1) cluster_wait();  // racecheck hangs unless the producers wait here too
   if (L::SPLITS > 1 && threadIdx.x == 0) {
     const int strips_of_sums = Consumer<L>::own_tokens(work) * consumers * L::SPLITS;
-    memory.sums_landed.arrive_expecting(strips_of_sums * STRIP_ROWS * sizeof(float));
+    memory.sums_landed.arrive_expect_tx(strips_of_sums * STRIP_ROWS * sizeof(float));
   }
 #endif
 
-  if (from.timing.is_brief) let_next_kernel_start();
+  if (from.timing.is_brief) pdl_launch_dependents();
   Producer<L> producer = {from, memory, work};
   if (warp == L::CONSUMERS) producer.copy_weights();
   const int row = (work.first_strip + warp / L::WAYS) * STRIP_ROWS + lane_id();
@@ -74,11 +75,11 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
   if (holds_x) hold_norm<L>(memory, from, fused.gains, fused.eps, [&] { if (appends) appender.read_length(); });
 #endif
   if (warp == L::CONSUMERS + 1) producer.copy_x();
-  if (warp >= consumers) return HOPPER ? void() : wait_for_own_copies();
+  if (warp >= consumers) return HOPPER ? void() : cp_async_wait_all();
 
   const Consumer<L> consumer = {work, memory, int(warp / L::WAYS), int(warp % L::WAYS)};
   const auto addresses = consumer.addresses();
-  wait_for_earlier_kernels();
+  pdl_wait();
   auto loaded = output.load(min(row, from.rows - 1));
 #ifdef RECIPE
   loaded.x_scale = x_scale;
@@ -89,21 +90,21 @@ template <class L> DEVICE void few_rows(const Sources& from, const Output<ELEMEN
     consumer.for_own_tokens([&](int turn, i64 token) { residuals[turn] = fused.residual[place_of(token)]; });
   if (appends) appender.find_place();
   typename Consumer<L>::Sums sums = {};
-  RingPosition at;
+  PipelineState at;
   consumer.multiply(sums, addresses, at);
   consumer.send(sums);
   const RowTerms terms = output.terms(loaded, L::Weights::SHRINK);
-  if (L::SPLITS == 1) sync_threads(1, consumers * WARP);
+  if (L::SPLITS == 1) named_barrier_sync(1, consumers * WARP);
   else memory.sums_landed.wait(0);
   if (row >= from.rows) return;
   consumer.finish(terms, [&](int turn, i64 token, ELEMENT result) {
     if constexpr (ENDING == GATED) {  // every strip is whole: 16 gates, and then their ups
       const ELEMENT up = {u16(__shfl_down_sync(ALL_LANES, result.bits, WARP / 2))};
-      if (lane_id() < WARP / 2) output.y[(place_of(token) + lane_id()) / 2] = gated(result, up);
+      if (lane_id() < WARP / 2) output.y[(place_of(token) + lane_id()) / 2] = swiglu(result, up);
     } else if constexpr (ENDING == APPENDED) {
       appender.store(result);
     } else {
-      output.y[place_of(token)] = ENDING == ADDED ? added(result, fused.factor, residuals[turn]) : result;
+      output.y[place_of(token)] = ENDING == ADDED ? add_residual(result, fused.factor, residuals[turn]) : result;
     }
   });
 }

@@ -6,7 +6,7 @@
 struct Timing { int head, look_ahead, lead, is_brief; };
 
 struct Sources {
-  TensorMap x_map, weight_map;  // on Hopper
+  TmaDescriptor x_map, weight_map;  // on Hopper
   const u8 *x, *weights;        // elsewhere
   int tokens, rows, columns;
   Timing timing;
@@ -44,16 +44,16 @@ struct Layout {
   static_assert(!HOLDS_X || TOKENS == 1, "only one token needs no swizzle");
 
   static constexpr int STAGES_THAT_FIT = (ROOM - sizeof(Inbox) - HELD_BYTES - 1024) / sizeof(Stage);
-  static constexpr int STAGES = STAGES_THAT_FIT < Ring::MAX_STAGES ? STAGES_THAT_FIT : Ring::MAX_STAGES;
+  static constexpr int STAGES = STAGES_THAT_FIT < Pipeline::MAX_STAGES ? STAGES_THAT_FIT : Pipeline::MAX_STAGES;
   static_assert(STAGES >= 1, "the plan's stage does not fit in shared memory");
 
   struct Memory {
     Stage stages[STAGES];
     Inbox inbox;
     alignas(16) Half held_x[HOLDS_X ? HELD_BYTES / sizeof(Half) : 1];
-    Ring ring;
-    Barrier sums_landed;
+    Pipeline ring;
+    Mbarrier sums_landed;
     Vector<float, 16> squares;  // for the norm of x
   };
-  static_assert(sizeof(Memory) <= ROOM && sizeof(Ring) <= 512, "a launch may give 256 bytes less than the room");
+  static_assert(sizeof(Memory) <= ROOM && sizeof(Pipeline) <= 512, "a launch may give 256 bytes less than the room");
 };

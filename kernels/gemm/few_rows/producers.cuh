@@ -11,14 +11,14 @@ template <class L> struct Producer {
   const Sources& from;
   typename L::Memory& memory;
   Work work;
-  RingPosition at;
+  PipelineState at;
 
   // Calls fill(stage, its barrier, its number along K) for each stage, once its slot is free.
   template <class Fill> DEVICE void for_each_stage(Fill fill) {
 #pragma unroll 1
     for (int number = work.first_stage; number < work.end_stage; number++, at.advance(L::STAGES)) {
-      memory.ring.wait_until_free(at);
-      fill(memory.stages[at.slot], memory.ring.filled[at.slot], number);
+      memory.ring.wait_empty(at);
+      fill(memory.stages[at.stage], memory.ring.full[at.stage], number);
     }
   }
 
@@ -30,7 +30,7 @@ template <class L> struct Producer {
     for (int way = 0; way < L::WAYS; way++) {
       const int byte = (number * L::WAYS + way) * CHUNK_BYTES + piece * 16;
       const u32 address = shared_address(destination) + way * pitch + swizzled_offset(place, piece);
-      copy_16_bytes(address, source, byte, byte < row_bytes && row >= 0);
+      cp_async_16(address, source, byte, byte < row_bytes && row >= 0);
     }
   }
 
@@ -40,13 +40,13 @@ template <class L> struct Producer {
     int rows[ROUNDS];
 #pragma unroll
     for (int i = 0; i < ROUNDS; i++) rows[i] = __shfl_sync(ALL_LANES, own_row, 4 * i + lane_id() / 8);
-    for_each_stage([&](Stage& stage, Barrier& filled, int number) {
+    for_each_stage([&](Stage& stage, Mbarrier& filled, int number) {
 #pragma unroll
       for (int i = 0; i < ROUNDS; i++) {
         const int token = 4 * i + lane_id() / 8;
         if (token < work.tokens) copy_row(stage.x, sizeof(stage.x[0]), token, from.x, rows[i], number);
       }
-      arrive_after_copies(filled);
+      cp_async_mbarrier_arrive(filled);
     });
   }
 
@@ -66,29 +66,29 @@ template <class L> struct Producer {
   DEVICE void prefetch_weights(int first, int count) const {
 #pragma unroll 1
     for (int number = first; number < min(first + count, work.end_stage); number++)
-      if (is_elected()) for_each_weight_box(number, [&](int3 corner, int) { prefetch_box(from.weight_map, corner); });
+      if (elect_one()) for_each_weight_box(number, [&](int3 corner, int) { tma_prefetch(from.weight_map, corner); });
   }
 
-  DEVICE void copy_weight_stage(Stage& stage, Barrier& filled, int number) const {
-    if (!is_elected()) return;
-    filled.arrive_expecting(sizeof(stage.weights));
+  DEVICE void copy_weight_stage(Stage& stage, Mbarrier& filled, int number) const {
+    if (!elect_one()) return;
+    filled.arrive_expect_tx(sizeof(stage.weights));
     for_each_weight_box(number, [&](int3 corner, int way) {
-      copy_box(shared_address(stage.weights[way]), from.weight_map, corner, filled, work.reads_weights_once);
+      tma_load(shared_address(stage.weights[way]), from.weight_map, corner, filled, work.reads_weights_once);
     });
   }
 
   DEVICE void copy_x() {
-    if (!L::HOLDS_X && is_elected()) prefetch(from.x_map);
-    wait_for_earlier_kernels();
-    for_each_stage([&](Stage& stage, Barrier& filled, int number) {
-      if (L::HOLDS_X && is_elected()) filled.arrive();
-      if (!L::HOLDS_X && is_elected()) {
-        filled.arrive_expecting(sizeof(stage.x));
+    if (!L::HOLDS_X && elect_one()) tma_prefetch_descriptor(from.x_map);
+    pdl_wait();
+    for_each_stage([&](Stage& stage, Mbarrier& filled, int number) {
+      if (L::HOLDS_X && elect_one()) filled.arrive();
+      if (!L::HOLDS_X && elect_one()) {
+        filled.arrive_expect_tx(sizeof(stage.x));
         for_each_box(false, work.first_token, number, [&](int3 corner, int way) {
-          copy_box(shared_address(stage.x[way]), from.x_map, corner, filled);
+          tma_load(shared_address(stage.x[way]), from.x_map, corner, filled);
         });
       }
-      if (number + 1 + from.timing.lead >= work.end_stage) let_next_kernel_start();
+      if (number + 1 + from.timing.lead >= work.end_stage) pdl_launch_dependents();
     });
   }
 #else
@@ -103,18 +103,18 @@ template <class L> struct Producer {
       for (u32 byte = lane_id() * 16; byte < L::WAYS * BYTES; byte += WARP * 16) {
         const int way = byte / BYTES;
         const u32 place = shared_address(stage.weights[way][strip]) + byte % BYTES;
-        copy_16_bytes(place, source, byte, number * L::WAYS + way < chunks);
+        cp_async_16(place, source, byte, number * L::WAYS + way < chunks);
       }
     }
   }
 
-  DEVICE void copy_weight_stage(Stage& stage, Barrier& filled, int number) const {
+  DEVICE void copy_weight_stage(Stage& stage, Mbarrier& filled, int number) const {
     const int first_row = work.first_strip * STRIP_ROWS, rows = min(work.strips * STRIP_ROWS, from.rows - first_row);
     if constexpr (IS_TILED) copy_tiles(stage, number);
     else
       for (int row = lane_id() / 8; row < rows; row += WARP / 8)
         copy_row(stage.weights, sizeof(stage.weights[0]), row, from.weights, first_row + row, number);
-    arrive_after_copies(filled);
+    cp_async_mbarrier_arrive(filled);
   }
 
   DEVICE void copy_x() { gather_x(work.first_token + lane_id()); }
@@ -125,11 +125,11 @@ template <class L> struct Producer {
   DEVICE void copy_weights() {
     const int head = IS_TILED ? min(from.timing.head, L::STAGES - 1) : 0;
     if (!IS_TILED) prefetch_weights(work.first_stage, from.timing.head);
-    for_each_stage([&](Stage& stage, Barrier& filled, int number) {
+    for_each_stage([&](Stage& stage, Mbarrier& filled, int number) {
       if (HOPPER && number == work.first_stage + head) {
         // The first stage's x, which everything waits for, must not queue behind more weights.
-        if (head) memory.ring.wait_until_filled({});
-        else wait_for_earlier_kernels();
+        if (head) memory.ring.wait_full({});
+        else pdl_wait();
       }
       copy_weight_stage(stage, filled, number);
       if (number == work.first_stage + L::STAGES - 1) prefetch_weights(number + 1, from.timing.look_ahead);

@@ -9,8 +9,8 @@ extern "C" __global__ void add_splits(const Output<ELEMENT> output, const Vector
   const u32 tile = thread_in_grid() / WARP;
   const u32 token_tile = tile / partials.row_tiles, row_tile = tile % partials.row_tiles;
   const int row = row_tile * TILE_ROWS + lane_id() / 4, token = token_tile * MMA_COLUMNS + lane_id() % 4 * 2;
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   if (token >= tokens) return;
 
   const Output<ELEMENT>::Loaded loaded[2] = {output.load(min(row, rows - 1)), output.load(min(row + 8, rows - 1))};

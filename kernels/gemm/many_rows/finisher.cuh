@@ -19,7 +19,7 @@ template <class Half> struct Product {
   Teamwork teamwork;
 };
 
-struct FinisherBarriers { Barrier patch_filled, patch_stored, sums_landed; };
+struct FinisherBarriers { Mbarrier patch_filled, patch_stored, sums_landed; };
 
 template <class Loop> struct DenseFinisher {
   using Half = typename Loop::Half;
@@ -45,7 +45,7 @@ template <class Loop> struct DenseFinisher {
   }
 
   DEVICE void start() {
-    if (threadIdx.x == 0) barriers.sums_landed.arrive_expecting(sizeof(Inbox));
+    if (threadIdx.x == 0) barriers.sums_landed.arrive_expect_tx(sizeof(Inbox));
   }
 
   // Lane i loads for the warp's row i.
@@ -65,7 +65,7 @@ template <class Loop> struct DenseFinisher {
       fill_patch<0, TOKEN_TILES>(sums, terms, warp);
     }
     if (!is_last) return barriers.patch_filled.arrive();
-    sync_threads(1, MULTIPLIERS);  // with nothing left to overlap, more threads store faster
+    named_barrier_sync(1, MULTIPLIERS);  // with nothing left to overlap, more threads store faster
     store_patch<MULTIPLIERS>(job, threadIdx.x);
   }
 
@@ -100,9 +100,9 @@ template <class Loop> struct DenseFinisher {
 #pragma unroll
       for (int tile = 0; tile < WARP_TILES; tile++) {
         const float4 theirs = as_vector(sums[tile][(1 - SPLIT) * HALF + t]);
-        send_to_block(1 - SPLIT, &inbox[t][tile][threadIdx.x], theirs, barriers.sums_landed);
+        st_async_to_rank(1 - SPLIT, &inbox[t][tile][threadIdx.x], theirs, barriers.sums_landed);
       }
-    sync_threads(1, MULTIPLIERS);  // all warps have left the ring
+    named_barrier_sync(1, MULTIPLIERS);  // all warps have left the ring
     barriers.sums_landed.wait(0);
 #pragma unroll
     for (int t = 0; t < HALF; t++)
@@ -124,7 +124,7 @@ template <class Loop> struct DenseFinisher {
 #pragma unroll
       for (int t = 0; t < COUNT; t++) {
         const float(&sum)[4] = sums[tile][FIRST + t];
-        store_transposed(corner + (t * MMA_COLUMNS * PATCH_PITCH + tile * TILE_ROWS) * sizeof(Half),
+        stmatrix_x2_trans(corner + (t * MMA_COLUMNS * PATCH_PITCH + tile * TILE_ROWS) * sizeof(Half),
                          round_to_pair<Half>(upper.apply(sum[0]), upper.apply(sum[1])),
                          round_to_pair<Half>(lower.apply(sum[2]), lower.apply(sum[3])));
       }

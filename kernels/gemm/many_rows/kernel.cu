@@ -6,7 +6,7 @@ using Loop = ManyRows<ELEMENT, WEIGHTS, PLAN_TOKENS, PLAN_GROUPS, PLAN_WARP_TILE
 // The copy engine is slow to make zeros for rows outside a matrix, so the last job in each
 // direction uses a box that ends where the matrix does. Its sums past the end are dropped.
 struct Boxes {
-  TensorMap x, weights, last_x, last_weights;
+  TmaDescriptor x, weights, last_x, last_weights;
   u32 last_x_bytes, last_weight_bytes;
 };
 
@@ -48,7 +48,7 @@ struct DenseSchedule {
 
 // Shared memory holds this, then the stages, then the patch.
 struct alignas(1024) Barriers {
-  Ring ring;
+  Pipeline ring;
   FinisherBarriers finisher;
 };
 

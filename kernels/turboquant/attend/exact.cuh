@@ -1,6 +1,8 @@
 // Reads 16-bit tokens: all of a plain cache, or the sinks or the ring of a paged one. walk.cuh describes a reader.
 #pragma once
-#include "common/copies.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/pdl.cuh"
+#include "ptx/prefetch.cuh"
 #include "turboquant/attend/job.cuh"
 
 class ExactReader {
@@ -37,7 +39,7 @@ class ExactReader {
   }
 
   DEVICE void prefetch(int step) const {
-    if (!is_elected()) return;
+    if (!elect_one()) return;
     const int first = position(step, 0), bytes = min(MMA_ROWS, job.longest() - first) * WIDTH * sizeof(Half);
     prefetch_range(key_rows.slot(first), bytes);
     prefetch_range(value_rows.slot(first), bytes);

@@ -20,7 +20,7 @@ struct Steps {
 struct Team {
   int index, rank;
 
-  DEVICE void sync() const { TEAM == 1 ? __syncwarp() : sync_threads(TEAM == WARPS ? 1 : 1 + index, TEAM * WARP); }
+  DEVICE void sync() const { TEAM == 1 ? __syncwarp() : named_barrier_sync(TEAM == WARPS ? 1 : 1 + index, TEAM * WARP); }
 };
 
 // Which job it is, of those where each tile has so many splits. The last tiles see the most tokens, so they come first.

@@ -8,7 +8,7 @@ constexpr int RING_STEPS = RING_TOKENS / MMA_ROWS;
 constexpr int EARLY_STEPS = 2;  // of each warp, drawn into the L2 cache before the wait
 
 // The ring's steps go round the first four splits, and the sinks to the next.
-DEVICE void attend_to_exact(const Task& task, const Chunk<Half>& chunk, const Parts& parts) {
+DEVICE void attend_to_exact(const Task& task, const Chunk<Half>& chunk, const Partials& parts) {
   wait_then_let_finish_start();
   const Job job(task, task.read_span());
   if (job.rows <= 0) return;
@@ -29,7 +29,7 @@ DEVICE void attend_to_exact(const Task& task, const Chunk<Half>& chunk, const Pa
 }
 
 DEVICE void prefetch_exact(const Task& task, const Chunk<Half>& chunk) {
-  if (task.split || task.first_row || !is_elected()) return;
+  if (task.split || task.first_row || !elect_one()) return;
   for (int side = KEYS; side <= VALUES; ++side) {
     const ExactRows rows(task.cache, chunk, Side(side), task.request, task.head, 0);
     prefetch_range(rows.held, (SINKS + RING_TOKENS) * WIDTH * sizeof(Half));
@@ -52,7 +52,7 @@ DEVICE Steps guess_steps(const Task& task, const Chunk<Half>& chunk, const Plan&
 
 extern "C" __global__ void __maxnreg__(REGISTERS)
     attend(const __grid_constant__ Cache cache, const __grid_constant__ Chunk<Half> chunk,
-           const __grid_constant__ Queries queries, const Plan plan, const Parts parts) {
+           const __grid_constant__ Queries queries, const Plan plan, const Partials parts) {
   extern __shared__ Shared dynamic[];
   Shared& shared = dynamic[0];
   const int warp = warp_id();

@@ -1,6 +1,8 @@
 // Reads pages, one a step. walk.cuh describes a reader.
 #pragma once
-#include "common/copies.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/pdl.cuh"
+#include "ptx/prefetch.cuh"
 #include "turboquant/attend/job.cuh"
 #include "turboquant/attend/levels.cuh"
 #include "turboquant/page.cuh"
@@ -69,7 +71,7 @@ class PageReader : public ScaledValues {
   static DEVICE Steps seen_by_all(int shortest, int) { return {0, pages_at(shortest)}; }
 
   DEVICE void prefetch(int step) const {
-    if (is_elected()) prefetch_range(&page(step), sizeof(Page));
+    if (elect_one()) prefetch_range(&page(step), sizeof(Page));
   }
 
   // The means for the first biases that this warp finds.

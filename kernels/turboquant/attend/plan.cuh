@@ -7,8 +7,8 @@ DEVICE int steps_at(int length) { return STEPS_ARE_PAGES ? pages_at(length) : ce
 
 // In this order, because `finish` reads the lengths before its own wait.
 DEVICE void wait_then_let_finish_start() {
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
 }
 
 // [request][token][head][WIDTH]. If causal, they belong to the tokens of the latest append.

@@ -2,7 +2,9 @@
 //
 // LEVEL_GAIN takes a level, rotated back, to its centroid. SIGN_GAIN does the like for the signs, relative to that.
 #pragma once
-#include "common/copies.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/pdl.cuh"
+#include "ptx/prefetch.cuh"
 #include "turboquant/attend/job.cuh"
 #include "turboquant/attend/levels.cuh"
 #include "turboquant/regions.cuh"

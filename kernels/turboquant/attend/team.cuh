@@ -22,7 +22,7 @@ struct Shared {
 #endif
   Signs signs;
   float tops[WARPS][ROWS];
-  Tally tallies[WARPS][ROWS];
+  SoftmaxState states[WARPS][ROWS];
   alignas(16) float sums[WARPS][ROWS][WIDTH + 4];  // the padding spreads a warp's stores over the banks
 
   DEVICE void fill(const Cache& cache) {
@@ -49,7 +49,7 @@ DEVICE void agree_on_tops(Running<Reader>& running, const Team& team, Shared& sh
 #pragma unroll
   for (int query = 0; query < 2 * SETS; ++query)
     if (lane_id() < 4 && column_of(query) < ROWS)
-      tops[team.rank][column_of(query)] = running.tallies[query / 2][query % 2].top;
+      tops[team.rank][column_of(query)] = running.states[query / 2][query % 2].max;
   running.settle();
   team.sync();
   if (TEAM == 1) return;
@@ -59,13 +59,13 @@ DEVICE void agree_on_tops(Running<Reader>& running, const Team& team, Shared& sh
     const int row = column_of(query) % ROWS;
     found[query / 2][query % 2] = fmaxf(tops[min(lane_g(), TEAM - 1)][row], tops[min(lane_g() + 8, TEAM - 1)][row]);
   }
-  running.raise(found);
+  running.raise_max(found);
 }
 
 // One warp adds a query's parts. Its halves take the even and the odd warps'.
-DEVICE void add_parts(const Shared& shared, const Team& team, int row, Tally& tally, float* destination) {
+DEVICE void add_parts(const Shared& shared, const Team& team, int row, SoftmaxState& state, float* destination) {
   const int first = team.index * TEAM;
-  const Tally own = lane_id() < TEAM ? shared.tallies[first + lane_id()][row] : Tally{};
+  const SoftmaxState own = lane_id() < TEAM ? shared.states[first + lane_id()][row] : SoftmaxState{};
   WarpRow sums = {};
 #pragma unroll
   for (int even = 0; even < TEAM; even += 2)
@@ -75,14 +75,14 @@ DEVICE void add_parts(const Shared& shared, const Team& team, int row, Tally& ta
         sums.at[group][0] += shared.sums[first + rank][row][16 * group + sums.k()];
 #pragma unroll
   for (auto& sum : sums.at) sum[0] = sum_across<16, 16>(sum[0]);
-  const float total = sum_across<1, 8>(own.total);
+  const float total = sum_across<1, 8>(own.sum);
   if constexpr (!IS_PLAIN) {
     sums.rotate_back(shared.signs, [&](int dimension, float sum) { destination[dimension] = sum; });
   } else if (lane_id() < 16) {
 #pragma unroll
     for (int group = 0; group < GROUPS; ++group) destination[16 * group + sums.k()] = sums.at[group][0];
   }
-  if (lane_id() == 0) tally = {own.top, total};
+  if (lane_id() == 0) state = {own.max, total};
 }
 
 // Shared memory has room for the biases of one leg.
@@ -92,7 +92,7 @@ DEVICE Steps first_leg(Steps steps) {
 
 // The work starts from a guess at the steps, while the length is on its way.
 DEVICE void attend_as_team(const Task& task, const Steps guess, const Chunk<Half>& chunk, const Plan& plan,
-                           const Team& team, Shared& shared, const Parts& parts) {
+                           const Team& team, Shared& shared, const Partials& parts) {
   Job job(task);
   Reader reader = shared.reader(job, chunk, team);
   auto prepare = [&](Steps steps) {
@@ -128,11 +128,11 @@ DEVICE void attend_as_team(const Task& task, const Steps guess, const Chunk<Half
 
   agree_on_tops(running, team, shared);
   const int warp = team.index * TEAM + team.rank;
-  put<Reader>(running, job, [&](int row) { return Slot{shared.tallies[warp][row], shared.sums[warp][row]}; });
+  put<Reader>(running, job, [&](int row) { return Slot{shared.states[warp][row], shared.sums[warp][row]}; });
   team.sync();
 #pragma unroll 1
   for (int row = team.rank; row < job.rows; row += TEAM) {
     const Slot slot = parts.slot(job.query_at(row), EXACT_SPLITS + job.split, WIDTH);
-    add_parts(shared, team, row, slot.tally, slot.sums);
+    add_parts(shared, team, row, slot.state, slot.sums);
   }
 }

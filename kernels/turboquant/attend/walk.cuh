@@ -40,7 +40,7 @@ template <class Reader>
 DEVICE void add_values(Running<Reader>& running, const Reader& reader, float (&scores)[Reader::TILES][SETS][4]) {
   using Operand = typename Reader::Operand;
   auto operand_of = [](const float (&weights)[4], int half, float scale) {
-    return transposed(round_to_pair<Operand>(weights[2 * half] * scale, weights[2 * half + 1] * scale));
+    return movmatrix_trans(round_to_pair<Operand>(weights[2 * half] * scale, weights[2 * half + 1] * scale));
   };
   u32 pairs[Reader::TILES][SETS][2];
   if constexpr (FOLDS<Reader>) {
@@ -103,7 +103,7 @@ template <class Reader, class SlotOf> DEVICE void put(const Running<Reader>& run
     if (column_of(query) >= job.rows) continue;
     const int set = query / 2, odd = query % 2;
     const Slot slot = slot_of(column_of(query));
-    if (lane_g() == 0) slot.tally = running.tallies[set][odd];
+    if (lane_g() == 0) slot.state = running.states[set][odd];
     u32 own[2 * GROUPS];
 #pragma unroll
     for (int i = 0; i < 2 * GROUPS; ++i) own[i] = __float_as_uint(running.sums[i / 2][set][i % 2 * 2 + odd]);

@@ -5,24 +5,26 @@
 // in a paged cache, the sinks and the pages of the last query. Then come the exact tokens of the first query, and all
 // later ones. So some tokens are listed twice, and each query leaves out one of the two entries.
 #pragma once
-#include "attention/parts.cuh"
-#include "common/mma.cuh"
-#include "common/wgmma.cuh"
+#include "attention/merge.cuh"
+#include "attention/output.cuh"
+#include "ptx/mma.cuh"
+#include "ptx/pipeline.cuh"
+#include "ptx/wgmma.cuh"
 #include "turboquant/attend/plan.cuh"
 
-constexpr int CONSUMERS = 2, GROUP_ROWS = GROUP_WARPS * MMA_ROWS, ROWS = CONSUMERS * GROUP_ROWS;
+constexpr int CONSUMERS = 2, GROUP_ROWS = WARPGROUP_WARPS * MMA_ROWS, ROWS = CONSUMERS * GROUP_ROWS;
 constexpr int TILE_TOKENS = STEP_TOKENS;
 
 // It serves the requests that `settled` holds.
 struct Call {
-  TensorMap settled_maps[2];
+  TmaDescriptor settled_maps[2];
   Decoded<Half> settled;  // a plain cache's own rows, or decoded ones
   Cache cache;
   Chunk<Half> chunk;
   Queries queries;
   Plan plan;
-  Parts parts;
-  Results results;
+  Partials parts;
+  Output results;
 };
 
 DEVICE int settled_at(int length) { return HAS_PAGES ? min(SINKS + pages_at(length) * PAGE_TOKENS, length) : length; }

@@ -6,10 +6,10 @@
 #include "turboquant/prompt/output.cuh"
 #include "turboquant/prompt/tiles.cuh"
 
-constexpr int THREADS = (1 + CONSUMERS) * GROUP_THREADS;
+constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP_THREADS;
 
 struct Shared {
-  Matrix<GROUP_ROWS, WIDTH> queries[CONSUMERS];
+  SwizzledTile<GROUP_ROWS, WIDTH> queries[CONSUMERS];
   Tiles tiles;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
@@ -25,8 +25,8 @@ class Consumer {
   float products[TILE_TOKENS / MMA_COLUMNS][4];
   u32 weights[TILE_TOKENS / MMA_DEPTH][4];
 
-  DEVICE void take_turn() const { meet(1 + group, CONSUMERS * GROUP_THREADS); }
-  DEVICE void pass_turn() const { pass_by(2 - group, CONSUMERS * GROUP_THREADS); }
+  DEVICE void take_turn() const { named_barrier_sync_unaligned(1 + group, CONSUMERS * WARPGROUP_THREADS); }
+  DEVICE void pass_turn() const { named_barrier_arrive(2 - group, CONSUMERS * WARPGROUP_THREADS); }
 
   DEVICE void copy_queries(const Place& place) const {
     if (!place.exists(call)) return;
@@ -42,16 +42,16 @@ class Consumer {
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < GROUPS; ++step)
-      wgmma_from_shared<Half, NEGATES>(products, shared.queries[group].step(step), keys.step(step), step > 0);
+      wgmma_ss<Half, NEGATES>(products, shared.queries[group].step(step), keys.step(step), step > 0);
     wgmma_commit();
   }
 
   DEVICE void start_adding(const Tile& values) {
-    const u64 first = describe_columns(shared_address(&values), sizeof(values.chunks[0]));
+    const u64 first = mn_major_descriptor(shared_address(&values), sizeof(values.chunks[0]));
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < TILE_TOKENS / MMA_DEPTH; ++step)
-      wgmma<Half, true>(sums, weights[step], first + step * CHUNK_BYTES);
+      wgmma_rs<Half, true>(sums, weights[step], first + step * CHUNK_BYTES);
     wgmma_commit();
   }
 
@@ -65,7 +65,7 @@ class Consumer {
 
   DEVICE void weigh() {
     const float gain = call.queries.factor;
-    shrink_rows(sums, {softmaxes[0].weigh(products, 0, gain), softmaxes[1].weigh(products, 1, gain)});
+    rescale_rows(sums, {softmaxes[0].weigh(products, 0, gain), softmaxes[1].weigh(products, 1, gain)});
 #pragma unroll
     for (int i = 0; i < TILE_TOKENS / 4; ++i)
       weights[i / 4][i % 4] = round_to_pair<Half>(products[i / 2][i % 2 * 2], products[i / 2][i % 2 * 2 + 1]);
@@ -80,7 +80,7 @@ class Consumer {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         if (job.sight_of(upper_row + 8 * half, first).sees(__ffs(left) - 1))
-          softmaxes[half].total = __uint_as_float(~0u);
+          softmaxes[half].sum = __uint_as_float(~0u);
   }
 
   DEVICE void attend(const Job& job, const Place& next) {
@@ -88,7 +88,7 @@ class Consumer {
     take_turn();
 #pragma unroll 1
     for (int tile = 0; tile < job.tiles; ++tile, ++taken) {
-      start_scoring(tiles.wait_for(KEYS, taken));
+      start_scoring(tiles.consumer_wait(KEYS, taken));
       pass_turn();
       wgmma_wait<0>();
       pin(products), pin(sums), pin(weights);
@@ -96,7 +96,7 @@ class Consumer {
       tiles.release(KEYS, taken);
       if (job.is_masked(tile)) mask(job, tile);
       weigh();
-      const Tile& values = tiles.wait_for(VALUES, taken);
+      const Tile& values = tiles.consumer_wait(VALUES, taken);
       if (job.is_masked(tile)) note_harm(job, tile, tiles.harmful[taken % STAGES]);
       take_turn();
       start_adding(values);
@@ -110,7 +110,7 @@ class Consumer {
 
  public:
   DEVICE Consumer(Shared& shared, const Call& call, int warp)
-      : shared(shared), call(call), group(warp / GROUP_WARPS), first_row(warp * MMA_ROWS),
+      : shared(shared), call(call), group(warp / WARPGROUP_WARPS), first_row(warp * MMA_ROWS),
         upper_row(first_row + lane_g()) {}
 
   DEVICE void run() {
@@ -124,8 +124,8 @@ class Consumer {
       softmaxes[0] = softmaxes[1] = {};
 #pragma unroll
       for (auto& tile : sums) tile[0] = tile[1] = tile[2] = tile[3] = 0.f;
-      wait_for_own_copies();
-      show_to_wgmma();
+      cp_async_wait_all();
+      fence_proxy_async();
       if (job.tiles) attend(job, next);
       else copy_queries(next);
       deliver(call, job, upper_row, sums, softmaxes);
@@ -138,16 +138,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   extern __shared__ Shared dynamic[];
   Shared& shared = dynamic[0];
   const int warp = warp_id();
-  for (auto& turns : shared.tiles.turns) turns.init(STAGES, THREADS, 1, CONSUMERS * GROUP_WARPS);
-  publish_barriers();
+  for (auto& turns : shared.tiles.turns) turns.init(STAGES, THREADS, 1, CONSUMERS * WARPGROUP_WARPS);
+  fence_mbarrier_init();
   __syncthreads();
   if (IS_SPLIT) wait_then_let_finish_start();
-  else wait_for_earlier_kernels();  // an early start would crowd the next kernel onto the SMs that end first
-  if (warp < GROUP_WARPS) {
-    shrink_registers<56>();
+  else pdl_wait();  // an early start would crowd the next kernel onto the SMs that end first
+  if (warp < WARPGROUP_WARPS) {
+    setmaxnreg_dec<56>();
     shared.tiles.fill(call, Side(warp % 2), warp / 2);
   } else {
-    grow_registers<224>();
-    Consumer(shared, call, warp - GROUP_WARPS).run();
+    setmaxnreg_inc<224>();
+    Consumer(shared, call, warp - WARPGROUP_WARPS).run();
   }
 }

@@ -50,19 +50,19 @@ DEVICE void deliver(const Call& call, const Job& job, int upper_row, const Sums&
     float zeros[2] = {};  // or NaN, if a sum is not finite
 #pragma unroll
     for (int i = 0; i < 4 * GROUPS; ++i) zeros[i % 2] = fmaf(sums[i / 2][2 * half + i % 2], 0.f, zeros[i % 2]);
-    const Tally tally = softmaxes[half].tally(zeros[0] + zeros[1]);
+    const SoftmaxState state = softmaxes[half].state(zeros[0] + zeros[1]);
     const int row = upper_row + 8 * half;
     const u64 query = job.query_at(call, row);
     if constexpr (IS_SPLIT) {
       const bool exists = row < job.rows && job.split < job.stride;
       const Slot slot = call.parts.slot(query, job.split, WIDTH);
-      if (exists && lane_t() == 0) slot.tally = tally;
+      if (exists && lane_t() == 0) slot.state = state;
       store_row<WIDTH>(slot.sums, exists, sums, half, 1.f);
     } else {
       OUTPUT* const output = static_cast<OUTPUT*>(call.results.outputs) + query * HEAD_DIM;
-      store_row<HEAD_DIM>(output, row < job.rows, sums, half, tally.inverse());
+      store_row<HEAD_DIM>(output, row < job.rows, sums, half, state.inverse_sum());
       if (!job.has_row(call, row)) continue;
-      if (lane_t() == 0) call.results.write_lse(query, row < job.rows ? tally : Tally{});
+      if (lane_t() == 0) call.results.write_lse(query, row < job.rows ? state : SoftmaxState{});
       if (row < job.rows) continue;
 #pragma unroll 1
       for (int column = lane_t(); column < HEAD_DIM; column += 4) output[column] = {};

@@ -3,7 +3,7 @@
 #include "turboquant/prompt/job.cuh"
 
 constexpr int STAGES = 2;
-using Tile = Matrix<TILE_TOKENS, WIDTH>;
+using Tile = SwizzledTile<TILE_TOKENS, WIDTH>;
 using RowBits = Vector<u32, 4>;
 
 // A warp takes eight rows from `first_row` on. Four lanes share one, and call visit(number, address) for its 16-byte
@@ -19,7 +19,7 @@ template <class Buffer, class Visit> DEVICE void for_own_pieces(Buffer& buffer, 
 
 template <class Buffer> DEVICE void copy_row(Buffer& buffer, int first_row, const Half* source, bool exists) {
   for_own_pieces(buffer, first_row, [&](int piece, u32 address) {
-    copy_16_bytes(address, reinterpret_cast<const u8*>(source + 8 * piece), 0, exists);
+    cp_async_16(address, reinterpret_cast<const u8*>(source + 8 * piece), 0, exists);
   });
 }
 
@@ -39,7 +39,7 @@ DEVICE void gather(Tile& tile, const Call& call, const Job& job, Side side, int 
       copy_row(tile, first + row, reinterpret_cast<const Half*>(source), row + lane_g() < left);
     }
   }
-  wait_for_own_copies();
+  cp_async_wait_all();
 }
 
 // A weight of zero does not hide a NaN or an infinity. So such values become zeros, unless every query sees them, and
@@ -67,21 +67,21 @@ DEVICE void disarm(Tile& values, const Job& job, int first_entry, RowBits& harmf
 struct Tiles {
   Tile buffers[2][STAGES];
   RowBits harmful[STAGES];
-  Turns<STAGES> turns[2];
+  FixedPipeline<STAGES> turns[2];
 
-  DEVICE const Tile& wait_for(Side side, u32 number) {
-    turns[side].wait_for(number);
+  DEVICE const Tile& consumer_wait(Side side, u32 number) {
+    turns[side].consumer_wait(number);
     return buffers[side][number % STAGES];
   }
 
   DEVICE void release(Side side, u32 number) {
     __syncwarp();
-    if (is_elected()) turns[side].release(number);
+    if (elect_one()) turns[side].consumer_release(number);
   }
 
   DEVICE void fill(const Call& call, Side side, int stage) {
     Tile& buffer = buffers[side][stage];
-    Barrier& filled = turns[side].filled[stage];
+    Mbarrier& filled = turns[side].full[stage];
 #pragma unroll 1
     for (u32 round = 0, taken = 0;; ++round) {
       const Place place(call, round);
@@ -91,19 +91,19 @@ struct Tiles {
       for (int tile = (stage - taken) % STAGES; tile < job.tiles; tile += STAGES) {
         const int first = job.first_entry(tile);
         const int stream = call.cache.stream(job.request - call.settled.first_request, job.head);
-        turns[side].wait_for_room(taken + tile);
+        turns[side].producer_acquire(taken + tile);
         if (job.is_masked(tile)) {
           gather(buffer, call, job, side, first);
           if (side == VALUES) disarm(buffer, job, first, harmful[stage]);
-          show_to_wgmma();
+          fence_proxy_async();
           __syncwarp();
-          if (is_elected()) filled.arrive();
-        } else if (is_elected()) {
-          filled.arrive_expecting(sizeof(Tile));
+          if (elect_one()) filled.arrive();
+        } else if (elect_one()) {
+          filled.arrive_expect_tx(sizeof(Tile));
 #pragma unroll
           for (int chunk = 0; chunk < Tile::CHUNKS; ++chunk) {
             const int3 corner = {chunk * CHUNK_BYTES / 2, first, stream};
-            copy_box(shared_address(buffer.chunks[chunk]), call.settled_maps[side], corner, filled);
+            tma_load(shared_address(buffer.chunks[chunk]), call.settled_maps[side], corner, filled);
           }
         }
       }

@@ -4,7 +4,8 @@
 // and keeps it in the exponential's range. The ceiling lies SLACK octaves above the score that last raised it, and a
 // weight is 2^HIGHEST there. FP16 needs all of its range; BF16 must leave room for the sums of large values.
 #pragma once
-#include "attention/parts.cuh"
+#include "attention/merge.cuh"
+#include "attention/output.cuh"
 
 constexpr float SLACK = 4.f, HIGHEST = is_same<ELEMENT, F16> ? 15.f : SLACK, RANGE = 127.f + HIGHEST;
 
@@ -21,7 +22,7 @@ DEVICE float weight_at(float depth) {
 
 // The four lanes of a quad share a row, and each counts its own weights.
 struct RowSoftmax {
-  float ceiling = NO_TOP, total = 0.f;
+  float ceiling = EMPTY_MAX, total = 0.f;
 
   // Turns the products of the upper or the lower row into weights. Returns the factor by which the sums must shrink.
   template <int TILES> DEVICE float weigh(float (&products)[TILES][4], int half, float gain) {
@@ -44,8 +45,8 @@ struct RowSoftmax {
   }
 
   // The total is NaN if the top or `spoiler` is not finite.
-  DEVICE Tally tally(float spoiler) const {
-    const float top = max_or_nan(fmaf(ceiling, RANGE, -HIGHEST), NO_TOP);
+  DEVICE SoftmaxState state(float spoiler) const {
+    const float top = max_or_nan(fmaf(ceiling, RANGE, -HIGHEST), EMPTY_MAX);
     return {top, sum_across<1, 2>(fmaf(top, 0.f, total) + spoiler)};
   }
 };

@@ -1,7 +1,10 @@
-// Reductions across a warp: over the lanes whose numbers differ only in the bits from FIRST to LAST, lowest first.
+// Reductions and scans across a warp.
 #pragma once
 #include "common/types.cuh"
 
+namespace metrale {
+
+// Over the lanes whose numbers differ only in the bits from FIRST to LAST, lowest bit first.
 template <int FIRST, int LAST, class Number> DEVICE Number sum_across(Number value) {
 #pragma unroll
   for (int bit = FIRST; bit <= LAST; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
@@ -22,3 +25,15 @@ template <int LANES> DEVICE float hadamard_across(float value) {
     value = __shfl_xor_sync(ALL_LANES, value, bit) + (lane_id() & bit ? -value : value);
   return value;
 }
+
+// The sum over the lanes up to and with this one.
+template <class Int> DEVICE Int inclusive_scan(Int value) {
+#pragma unroll
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    const Int earlier = __shfl_up_sync(ALL_LANES, value, distance);
+    if (lane_id() >= distance) value += earlier;
+  }
+  return value;
+}
+
+}  // namespace metrale

@@ -1,23 +1,27 @@
-// Hopper's asynchronous tensor-core step: four warps add a[64, 16] * b[COLUMNS, 16]^T to their sums.
+// Hopper's asynchronous tensor-core step: a warpgroup adds a[64, 16] * b[COLUMNS, 16]^T to its sums.
 // Each warp gives 16 rows of a from registers, and holds sums, laid out as for mma.sync (mma.cuh).
 // b is read from shared memory. The arithmetic is that of mma.sync.
 #pragma once
-#include "common/copies.cuh"
+#include "ptx/tma.cuh"
 
-constexpr int GROUP_WARPS = 4, GROUP_THREADS = GROUP_WARPS * WARP;
+namespace metrale {
+
+constexpr int WARPGROUP_WARPS = 4, WARPGROUP_THREADS = WARPGROUP_WARPS * WARP;
 
 // Describes swizzled rows of 128 bytes that start at a multiple of 1024. Add 2 for each step along k.
-DEVICE u64 describe_rows(u32 address) {
+DEVICE u64 k_major_descriptor(u32 address) {
   constexpr u64 SWIZZLE_128_BYTES = 1ull << 62, EIGHT_ROWS_APART = u64(1024 / 16) << 32;
   return SWIZZLE_128_BYTES | EIGHT_ROWS_APART | (address & 0x3FFFF) / 16;
 }
 
-// The same bytes as a b that is read BY_COLUMNS: a row is one k, and each further 64 columns are in a chunk that starts
+// The same bytes as an MN-major b: a row is one k, and each further 64 columns are in a chunk that starts
 // `chunk_bytes` later. Add 128 for each step along k.
-DEVICE u64 describe_columns(u32 address, u32 chunk_bytes) { return describe_rows(address) | chunk_bytes / 16 << 16; }
+DEVICE u64 mn_major_descriptor(u32 address, u32 chunk_bytes) {
+  return k_major_descriptor(address) | chunk_bytes / 16 << 16;
+}
 
 // 16-bit values in swizzled chunks.
-template <int HEIGHT, int LENGTH> struct alignas(1024) Matrix {
+template <int HEIGHT, int LENGTH> struct alignas(1024) SwizzledTile {
   static constexpr int CHUNKS = ceil_div(2 * LENGTH, CHUNK_BYTES);
   u8 chunks[CHUNKS][HEIGHT * CHUNK_BYTES];
 
@@ -25,12 +29,12 @@ template <int HEIGHT, int LENGTH> struct alignas(1024) Matrix {
     return *reinterpret_cast<Piece*>(chunks[chunk] + swizzled_offset(row, number));
   }
   DEVICE u64 step(int number) const {
-    return describe_rows(shared_address(this)) + number / 4 * sizeof(chunks[0]) / 16 + number % 4 * 2;
+    return k_major_descriptor(shared_address(this)) + number / 4 * sizeof(chunks[0]) / 16 + number % 4 * 2;
   }
 };
 
 // wgmma sees what a thread has put in shared memory only after this.
-DEVICE void show_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Needed between writing a register and a wgmma that reads it.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -39,20 +43,21 @@ template <int LEFT> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory");
 }
 
-template <int KEPT> DEVICE void shrink_registers() {
+template <int KEPT> DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT));
 }
-template <int KEPT> DEVICE void grow_registers() {
+template <int KEPT> DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(KEPT));
 }
 
 // Stores the transposes of two 8x8 matrices. Lane 8i + r gives the address of row r of result i.
-DEVICE void store_transposed(u32 row_address, u32 first, u32 second) {
+DEVICE void stmatrix_x2_trans(u32 row_address, u32 first, u32 second) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
                ::"r"(row_address), "r"(first), "r"(second) : "memory");
 }
 
-// The experts use all up to 128. With many more, the compiler runs out of registers and waits for each wgmma.
+// The experts use all up to 128, since steps of 32 alone waste 2 to 3% of a layer at 4,096 tokens.
+// With many more, the compiler runs out of registers and waits for each wgmma.
 __host__ DEVICE constexpr bool is_wgmma_width(int columns) {
   return columns <= 256 && (columns % 32 == 0 || columns == 112);
 }
@@ -100,20 +105,23 @@ __host__ DEVICE constexpr bool is_wgmma_width(int columns) {
 #define WGMMA(type, columns, count) \
   "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" SUMS_##count "}, "
 
-template <class Half, bool BY_COLUMNS = false, int TILES>
+// With a from registers.
+template <class Half, bool B_IS_MN_MAJOR = false, int TILES>
 DEVICE void wgmma(float (&sums)[TILES][4], const u32 (&a)[4], u64 b) {
 #define FROM_REGISTERS(start, count, a0, a1, a2, a3, b_rows, transposed)                      \
   asm volatile(start "{" a0 ", " a1 ", " a2 ", " a3 "}, " b_rows ", 1, 1, 1, " transposed ";" \
-               : BIND_##count : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(BY_COLUMNS)))
+               : BIND_##count : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(B_IS_MN_MAJOR)))
   FOR_EACH_WIDTH(FROM_REGISTERS)
 }
 
 // With a from shared memory too. Unless `adds`, the sums start from zero.
 template <class Half, bool NEGATES_A = false, int TILES>
-DEVICE void wgmma_from_shared(float (&sums)[TILES][4], u64 a, u64 b, bool adds) {
+DEVICE void wgmma_ss(float (&sums)[TILES][4], u64 a, u64 b, bool adds) {
 #define FROM_SHARED(start, count, a_rows, b_rows, flag, sign, ...)                            \
   asm volatile("{.reg .pred adds; setp.ne.u32 adds, " flag ", 0; "                            \
                start a_rows ", " b_rows ", adds, " sign ", 1, 0, 0;}"                         \
                : BIND_##count : "l"(a), "l"(b), "r"(u32(adds)), "n"(NEGATES_A ? -1 : 1))
   FOR_EACH_WIDTH(FROM_SHARED)
 }
+
+}  // namespace metrale

@@ -2,6 +2,8 @@
 #pragma once
 #include "common/types.cuh"
 
+namespace metrale::kv {
+
 // The tokens from `before` to `length` came with the latest append.
 struct alignas(8) Span { int length, before; };
 
@@ -33,3 +35,5 @@ struct Growth {
     if (fault) request.fault = fault;
   }
 };
+
+}  // namespace metrale::kv

@@ -7,6 +7,8 @@
 #pragma once
 #include "common/types.cuh"
 
+namespace metrale {
+
 constexpr int MMA_ROWS = 16, MMA_COLUMNS = 8, MMA_DEPTH = 16;
 
 template <class Half> DEVICE void mma(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
@@ -21,17 +23,19 @@ template <class Half> DEVICE void mma(float (&sum)[4], const u32 (&a)[4], u32 b0
 }
 
 // Loads four 8x8 matrices from shared memory. Lane 8i + r gives the address of row r of matrix i.
-DEVICE void load_matrices(u32 (&matrices)[4], u32 row_address) {
+DEVICE void ldmatrix_x4(u32 (&matrices)[4], u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
                : "r"(row_address) : "memory");
 }
 
 // Transposes an 8x8 matrix of 16-bit values, of which lane 4g + t holds row g, columns 2t and 2t + 1.
-DEVICE u32 transposed(u32 pair) {
+DEVICE u32 movmatrix_trans(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
 }
 
 DEVICE int lane_g() { return lane_id() / 4; }
 DEVICE int lane_t() { return lane_id() % 4; }
+
+}  // namespace metrale
