@@ -1,46 +1,53 @@
-// A row of logits as a block of THREADS sees it. A logit's rank is an integer of its width, in the same order.
+// A row of logits as a block of SAMPLE_THREADS sees it. A logit's rank is an integer of its width, in the same order.
 #pragma once
 #include "common/warp.cuh"
 
-constexpr int THREADS = WARP * WARP, PIECE = 8;
-constexpr bool IS_WIDE = is_same<ELEMENT, float>;
-constexpr u32 SIGN = IS_WIDE ? 0x80000000 : 0x8000;
+namespace metrale::decode {
 
-// NaN ranks lowest, and the two zeros alike.
-DEVICE u32 rank_of(u32 bits) {
-  constexpr u32 INFINITE = IS_WIDE ? INFINITY_BITS : is_same<ELEMENT, BF16> ? 0x7F80 : 0x7C00;
-  const u32 size = bits & SIGN - 1;
-  return size > INFINITE ? 0 : bits & SIGN ? SIGN - size : SIGN + size;
-}
+constexpr int SAMPLE_THREADS = WARP * WARP, PIECE = 8;
 
-DEVICE float logit_of(u32 rank) { return Floats<ELEMENT, 2>{rank >= SIGN ? rank - SIGN : 2 * SIGN - rank}.get(0); }
+template <class Element> struct LogitRow {
+  static constexpr bool IS_WIDE = is_same<Element, float>;
+  static constexpr u32 SIGN = IS_WIDE ? 0x80000000 : 0x8000;
 
-DEVICE u32 bits_of(float logit) { return __float_as_uint(logit); }
-template <class Half> DEVICE u32 bits_of(Half logit) { return logit.bits; }
-
-// Of two words, each a float or a pair of 16-bit floats. Ignores NaN.
-DEVICE u32 max_words(u32 a, u32 b) {
-  if constexpr (IS_WIDE) a = __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b)));
-  else if constexpr (is_same<ELEMENT, BF16>) asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  else asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
-struct alignas(16) Piece {
-  static constexpr int WORDS = IS_WIDE ? PIECE : PIECE / 2;
-  u32 words[WORDS];
-
-  DEVICE u32 rank(int i) const { return rank_of(IS_WIDE ? words[i] : half_of(words[i / 2], i % 2)); }
-  DEVICE u32 top_rank() const {
-    u32 top = words[0];
-#pragma unroll
-    for (int i = 1; i < WORDS; ++i) top = max_words(top, words[i]);
-    return rank_of(IS_WIDE ? top : u16(max_words(top, top >> 16)));
+  // NaN ranks lowest, and the two zeros alike.
+  static DEVICE u32 rank_of(u32 bits) {
+    constexpr u32 INFINITE = IS_WIDE ? INFINITY_BITS : is_same<Element, BF16> ? 0x7F80 : 0x7C00;
+    const u32 size = bits & SIGN - 1;
+    return size > INFINITE ? 0 : bits & SIGN ? SIGN - size : SIGN + size;
   }
-};
 
-struct Row {
-  const ELEMENT* logits;
+  static DEVICE float logit_of(u32 rank) {
+    return Floats<Element, 2>{rank >= SIGN ? rank - SIGN : 2 * SIGN - rank}.get(0);
+  }
+
+  static DEVICE u32 bits_of(Element logit) {
+    if constexpr (IS_WIDE) return __float_as_uint(logit);
+    else return logit.bits;
+  }
+
+  // Of two words, each a float or a pair of 16-bit floats. Ignores NaN.
+  static DEVICE u32 max_words(u32 a, u32 b) {
+    if constexpr (IS_WIDE) a = __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b)));
+    else if constexpr (is_same<Element, BF16>) asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    else asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+
+  struct alignas(16) Piece {
+    static constexpr int WORDS = IS_WIDE ? PIECE : PIECE / 2;
+    u32 words[WORDS];
+
+    DEVICE u32 rank(int i) const { return rank_of(IS_WIDE ? words[i] : half_of(words[i / 2], i % 2)); }
+    DEVICE u32 top_rank() const {
+      u32 top = words[0];
+#pragma unroll
+      for (int i = 1; i < WORDS; ++i) top = max_words(top, words[i]);
+      return rank_of(IS_WIDE ? top : u16(max_words(top, top >> 16)));
+    }
+  };
+
+  const Element* logits;
   u32 size;
 
   DEVICE u32 rank(u32 id) const { return rank_of(bits_of(logits[id])); }
@@ -80,12 +87,4 @@ DEVICE u64 max_across_block(u64 value) {
   return across_warp(of_warps(across_warp(value)));
 }
 
-// Over the lanes up to and with this one.
-DEVICE u64 running_total(u64 value) {
-#pragma unroll
-  for (int back = 1; back < WARP; back *= 2) {
-    const u64 earlier = __shfl_up_sync(ALL_LANES, value, back);
-    if (lane_id() >= back) value += earlier;
-  }
-  return value;
-}
+}  // namespace metrale::decode

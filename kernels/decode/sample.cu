@@ -1,11 +1,19 @@
-// Chooses a token from each row of logits, with a block for each row. A row with no logit above -inf gives -1.
-//
+// Chooses a token from each row of logits, or -1 if it has none above minus infinity.
 // A token's weight is an integer, so no sum depends on its order. Top-k and top-p raise the lowest rank that is kept.
+//
+// Shapes: logits[row][vocabulary] of Traits::Element, and ids[row].
+// Grid: a block of 32 warps for each row. They all do the same, and meet at __syncthreads for each reduction.
+#pragma once
 #include "common/exponential.cuh"
-#include "ptx/pdl.cuh"
 #include "decode/select.cuh"
+#include "ptx/pdl.cuh"
 
-struct Options {
+namespace metrale::decode {
+
+template <class Element> struct SampleParams {
+  int* ids;
+  const Element* logits;
+  u32 vocabulary;
   float factor;  // from a logit to a score in units of log 2; zero to take the best
   u32 top_k;     // zero for all
   u64 top_p;     // times 2^64; zero for all
@@ -14,17 +22,16 @@ struct Options {
   int position_stride;
 };
 
-// SplitMix64's step and finaliser.
-DEVICE u64 mixed(u64 state) {
+DEVICE u64 splitmix64(u64 state) {
   state += 0x9E3779B97F4A7C15;
   state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9;
   state = (state ^ state >> 27) * 0x94D049BB133111EB;
   return state ^ state >> 31;
 }
 
-DEVICE u32 first_best(const Row& row) {
+template <class Row> DEVICE u32 first_best(const Row& row) {
   u64 best = 0;
-  row.for_pieces(threadIdx.x * PIECE, row.size, THREADS, [&](const Piece& piece, u32 id) {
+  row.for_pieces(threadIdx.x * PIECE, row.size, SAMPLE_THREADS, [&](const auto& piece, u32 id) {
     best = max(best, u64(piece.top_rank()) << 32 | ~id);
   });
   best = max_across_block(best);
@@ -34,50 +41,56 @@ DEVICE u32 first_best(const Row& row) {
 
 // The token at which the running total of the weights passes `random` / 2^64 of the whole.
 // Each warp weighs a span of the ids, and then the span that holds that token is shared out in the same way.
-template <class Weight> DEVICE u32 draw(const Row& row, u64 random, u32 lowest, Weight weight) {
+template <class Row, class Weight> DEVICE u32 draw(const Row& row, u64 random, u32 lowest, Weight weight) {
   u32 first = 0, end = row.size;
   u64 left = 0;
 #pragma unroll 1
   for (bool is_whole = true; is_whole || end - first > PIECE; is_whole = false) {
     const u32 span = ceil_div(end - first, WARP * PIECE) * PIECE, start = first + threadIdx.x / WARP * span;
     u64 own = 0;
-    row.for_pieces(start + lane_id() * PIECE, min(start + span, end), WARP, [&](const Piece& piece, u32) {
+    row.for_pieces(start + lane_id() * PIECE, min(start + span, end), WARP, [&](const auto& piece, u32) {
       if (piece.top_rank() < lowest) return;
 #pragma unroll
       for (int i = 0; i < PIECE; ++i) own += piece.rank(i) >= lowest ? weight(piece.rank(i)) : 0;
     });
-    const u64 of_span = of_warps(sum_across<1, WARP / 2>(own)), spans = running_total(of_span);
+    const u64 of_span = of_warps(sum_across<1, WARP / 2>(own)), spans = inclusive_scan(of_span);
     if (is_whole) left = __umul64hi(__shfl_sync(ALL_LANES, spans, WARP - 1), random);
     const int chosen = __popc(__ballot_sync(ALL_LANES, spans <= left));
     left -= __shfl_sync(ALL_LANES, spans - of_span, chosen);
     first += chosen * span, end = min(first + span, end);
   }
   const u32 rank = first + lane_id() < end ? row.rank(first + lane_id()) : 0;
-  return first + __popc(__ballot_sync(ALL_LANES, running_total(rank >= lowest ? weight(rank) : 0) <= left));
+  return first + __popc(__ballot_sync(ALL_LANES, inclusive_scan(rank >= lowest ? weight(rank) : 0) <= left));
 }
 
-DEVICE int choose(const Row& row, const Options& options) {
+template <class Row, class Params> DEVICE int choose(const Row& row, u32 number, const Params& params) {
   const u32 best = first_best(row);
   const float top = to_float(row.logits[best]), infinity = __uint_as_float(INFINITY_BITS);
   if (!(top > -infinity)) return -1;
-  if (options.factor == 0.f || top == infinity) return best;
+  if (params.factor == 0.f || top == infinity) return best;
 
-  auto weight = [&](u32 rank) { return u64(exp2_of_negative((logit_of(rank) - top) * options.factor) * 0x1p40f); };
-  Selector selector(row, row.rank(best));
+  auto weight = [&](u32 rank) {
+    return u64(exp2_of_negative((Row::logit_of(rank) - top) * params.factor) * 0x1p40f);
+  };
+  Selector<Row> selector(row, row.rank(best));
   u32 lowest = 1;
-  if (options.top_k) lowest = selector.reach(options.top_k, lowest, [](u32) { return 1ull; }).rank;
-  if (options.top_p) {
+  if (params.top_k) lowest = selector.reach(params.top_k, lowest, [](u32) { return 1ull; }).rank;
+  if (params.top_p) {
     const u64 whole = selector.reach(~0ull, lowest, weight).total;
-    lowest = selector.reach(__umul64hi(whole, options.top_p) + 1, lowest, weight).rank;
+    lowest = selector.reach(__umul64hi(whole, params.top_p) + 1, lowest, weight).rank;
   }
-  const u32 position = options.positions ? options.positions[i64(blockIdx.x) * options.position_stride] : 0;
-  return draw(row, mixed(mixed(options.seed) + (u64(blockIdx.x) << 32 | position)), lowest, weight);
+  const u32 position = params.positions ? params.positions[i64(number) * params.position_stride] : 0;
+  return draw(row, splitmix64(splitmix64(params.seed) + (u64(number) << 32 | position)), lowest, weight);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    sample(int* ids, const ELEMENT* logits, u32 size, const Options options) {
+template <class Traits>
+__global__ void __launch_bounds__(SAMPLE_THREADS) sample_tokens(const SampleParams<typename Traits::Element> params) {
   pdl_launch_dependents();
   pdl_wait();
-  const int id = choose({logits + i64(blockIdx.x) * size, size}, options);
-  if (threadIdx.x == 0) ids[blockIdx.x] = id;
+  const u32 size = params.vocabulary;
+  const LogitRow<typename Traits::Element> row = {params.logits + i64(blockIdx.x) * size, size};
+  const int id = choose(row, blockIdx.x, params);
+  if (threadIdx.x == 0) params.ids[blockIdx.x] = id;
 }
+
+}  // namespace metrale::decode

@@ -1,9 +1,11 @@
 // Finds the rank at which a sum over a row's logits, taken from the best down, reaches a goal: top-k's or top-p's.
 //
-// A selector's reach(goal, lowest, amount) adds amount(rank) for each logit. It gives the rank at which that reaches the
-// goal or, if it never does, `lowest` and the total. No call may have a lower `lowest` than the one before it.
+// A selector's reach(goal, lowest, amount) adds amount(rank) for each logit. It gives the rank at which that reaches
+// the goal or, if it never does, `lowest` and the total. No call may have a lower `lowest` than the one before it.
 #pragma once
 #include "decode/ranks.cuh"
+
+namespace metrale::decode {
 
 struct Reach { u32 rank; u64 total; };
 
@@ -13,7 +15,7 @@ template <int COUNT> DEVICE int first_bin_to_reach(u64 goal, u64& passed, const 
   u64 own = 0;
 #pragma unroll
   for (const u64 amount : amounts) own += amount;
-  const u64 in_warp = running_total(own), of_warp = of_warps(in_warp), warps = running_total(of_warp);
+  const u64 in_warp = inclusive_scan(own), of_warp = of_warps(in_warp), warps = inclusive_scan(of_warp);
   u64 running = passed + __shfl_sync(ALL_LANES, warps - of_warp, threadIdx.x / WARP) + in_warp - own;
   if (const u64 whole = passed + __shfl_sync(ALL_LANES, warps, WARP - 1); whole < goal) return passed = whole, -1;
 
@@ -25,15 +27,16 @@ template <int COUNT> DEVICE int first_bin_to_reach(u64 goal, u64& passed, const 
   return passed = found.passed, found.bin;
 }
 
-// For 16-bit logits. Counts how often each rank occurs, a window of ranks at a time.
-class Histogram {
-  static constexpr int OWN_BINS = 8, BINS = OWN_BINS * THREADS;
+// For 16-bit logits. A logit has only 65,536 values, and its weight depends on nothing else. So this counts how often
+// each rank occurs, a window of ranks at a time, and top-k and top-p share the counts.
+template <class Row> class Histogram {
+  static constexpr int OWN_BINS = 8, BINS = OWN_BINS * SAMPLE_THREADS;
   const Row row;
   const u32 best;
   u32 top = 0, next_top;  // of the window that is held, and the highest rank below it
 
   static DEVICE Vector<u32, OWN_BINS>* bins() {
-    __shared__ Vector<u32, OWN_BINS> counts[THREADS];
+    __shared__ Vector<u32, OWN_BINS> counts[SAMPLE_THREADS];
     return counts;
   }
 
@@ -43,7 +46,7 @@ class Histogram {
     u32 below = 0;
     bins()[threadIdx.x] = {};
     __syncthreads();
-    row.for_pieces(threadIdx.x * PIECE, row.size, THREADS, [&](const Piece& piece, u32) {
+    row.for_pieces(threadIdx.x * PIECE, row.size, SAMPLE_THREADS, [&](const auto& piece, u32) {
       if (piece.top_rank() < bottom) return void(below = max(below, piece.top_rank()));
 #pragma unroll
       for (int i = 0; i < PIECE; ++i) {
@@ -76,8 +79,8 @@ class Histogram {
 };
 
 // For float32 logits, whose ranks are too many to count. Each pass adds up bins of ranks, and the next divides one bin.
-class RadixSelect {
-  static constexpr int BITS = 12, OWN_BINS = (1 << BITS) / THREADS;
+template <class Row> class RadixSelect {
+  static constexpr int BITS = 12, OWN_BINS = (1 << BITS) / SAMPLE_THREADS;
   const Row row;
   const u32 best;
 
@@ -108,7 +111,7 @@ class RadixSelect {
 #pragma unroll
       for (int i = 0; i < OWN_BINS; ++i) own[i] = {};
       __syncthreads();
-      row.for_pieces(threadIdx.x * PIECE, row.size, THREADS, [&](const Piece& piece, u32) {
+      row.for_pieces(threadIdx.x * PIECE, row.size, SAMPLE_THREADS, [&](const auto& piece, u32) {
         if (piece.top_rank() < bottom) return;
 #pragma unroll
         for (int i = 0; i < PIECE; ++i)
@@ -127,4 +130,6 @@ class RadixSelect {
   }
 };
 
-using Selector = Conditional<IS_WIDE, RadixSelect, Histogram>;
+template <class Row> using Selector = Conditional<Row::IS_WIDE, RadixSelect<Row>, Histogram<Row>>;
+
+}  // namespace metrale::decode

@@ -1,22 +1,9 @@
-// A pool of rows in blocks, as three strided arrays, and the tables that lead to a row.
-// A row has CODE_DIMS codes and then ROPE_DIMS BF16 values. ALIGNED is 1 if both parts are
-// contiguous and made of whole, aligned 16 bytes; otherwise rows move a byte at a time.
+// A pool of rows in blocks, as three strided arrays, and the block tables that lead to a row.
 #pragma once
-#include "fp8kv/formats.cuh"
+#include "common/index_array.cuh"
+#include "fp8kv/format.cuh"
 
-constexpr int HEAD_DIMS = CODE_DIMS + ROPE_DIMS;
-constexpr int CODE_PIECES = ceil_div(CODE_DIMS, PIECE), ROPE_PIECES = ceil_div(ROPE_DIMS, PIECE);
-
-// A dense array of int or i64, whose last axis has `columns` items. A kernel's defines INDEX_0,
-// INDEX_1 and so on give the types of its arrays, in order.
-template <class Int> struct Indices {
-  Int* items;
-  int columns;
-
-  DEVICE bool is_given() const { return columns >= 0; }
-  DEVICE Int* row(int number) const { return items + i64(number) * columns; }
-  DEVICE Int& operator[](int i) const { return items[i]; }
-};
+namespace metrale::fp8kv {
 
 // In a window's `held` positions: a row that is gone, because a token that was later rolled back replaced it.
 constexpr int ROLLED_BACK = -0x7FFFFFFF - 1;
@@ -32,7 +19,7 @@ struct Place {
 };
 
 // COUNT values, `stride` bytes apart, that move as pieces. Past the last one, loads give zeros.
-template <class Piece, int COUNT> struct Span {
+template <class Piece, int COUNT, bool IS_ALIGNED> struct Span {
   static constexpr int VALUE_BYTES = sizeof(Piece) / PIECE;
   u8* start;
   i64 stride = VALUE_BYTES;
@@ -48,56 +35,56 @@ template <class Piece, int COUNT> struct Span {
 
   DEVICE Piece load(int piece) const {
     Piece values = {};
-    if constexpr (ALIGNED) values = reinterpret_cast<const Piece*>(start)[piece];
+    if constexpr (IS_ALIGNED) values = reinterpret_cast<const Piece*>(start)[piece];
     else for_each_byte(piece, [&](u8 byte, int word, int shift) { values.words[word] |= u32(byte) << shift; });
     return values;
   }
 
   DEVICE void store(int piece, const Piece& values) const {
-    if constexpr (ALIGNED) reinterpret_cast<Piece*>(start)[piece] = values;
+    if constexpr (IS_ALIGNED) reinterpret_cast<Piece*>(start)[piece] = values;
     else for_each_byte(piece, [&](u8& byte, int word, int shift) { byte = u8(values.words[word] >> shift); });
   }
 };
 
 // A row's scales, each found by a piece of the codes that it multiplies.
-struct Scales {
+template <class Format> struct Scales {
   u8* start;
   i64 stride;
 
-  DEVICE u8& byte_for(u32 piece) const { return start[piece / (SCALE_GROUP / PIECE) * (ALIGNED ? 1 : stride)]; }
+  DEVICE u8& byte_for(u32 piece) const { return start[piece / (SLICE / PIECE) * (Format::IS_ALIGNED ? 1 : stride)]; }
 
   // As stored, so that nothing waits for the load until `decode_scale`.
   DEVICE u32 load(int piece) const {
-    if constexpr (UE8M0) return byte_for(piece);
-    else if constexpr (ALIGNED) return *reinterpret_cast<const u32*>(start);
+    if constexpr (Format::IS_UE8M0) return byte_for(piece);
+    else if constexpr (Format::IS_ALIGNED) return *reinterpret_cast<const u32*>(start);
     else return start[0] | start[1] << 8 | start[2] << 16 | u32(start[3]) << 24;
   }
 
   DEVICE void store(int piece, float scale) const {
     const u32 bits = __float_as_uint(scale);
-    if constexpr (UE8M0) byte_for(piece) = u8(bits >> 23);
-    else if constexpr (ALIGNED) *reinterpret_cast<u32*>(start) = bits;
+    if constexpr (Format::IS_UE8M0) byte_for(piece) = u8(bits >> 23);
+    else if constexpr (Format::IS_ALIGNED) *reinterpret_cast<u32*>(start) = bits;
     else for (int i = 0; i < 4; i++) start[i] = u8(bits >> 8 * i);
   }
 };
 
 // The span or the scales that another lane has.
-template <class Part> DEVICE Part in_lane(const Part& own, int lane) {
+template <class Format, class Part> DEVICE Part in_lane(const Part& own, int lane) {
   void* start = __cvta_global_to_generic(__shfl_sync(ALL_LANES, u64(__cvta_generic_to_global(own.start)), lane));
-  return {static_cast<u8*>(start), ALIGNED ? 0 : __shfl_sync(ALL_LANES, own.stride, lane)};
+  return {static_cast<u8*>(start), Format::IS_ALIGNED ? 0 : __shfl_sync(ALL_LANES, own.stride, lane)};
 }
 
-struct Row {
-  Span<CodePiece, CODE_DIMS> codes;
-  Span<HalfPiece, ROPE_DIMS> rope;
-  Scales scales;
+template <class Format> struct Row {
+  Span<CodePiece, Format::CODE_DIMS, Format::IS_ALIGNED> codes;
+  Span<HalfPiece, Format::ROPE_DIMS, Format::IS_ALIGNED> rope;
+  Scales<Format> scales;
 };
 
 // Never written. Read as any part of a row, it decodes to zeros.
-alignas(16) __device__ u8 zero_row[2 * HEAD_DIMS + 2];
+template <int DIMS> alignas(16) __device__ u8 zero_row[2 * DIMS + 2];
 
 // One of a pool's three arrays. Strides are in bytes.
-struct Plane {
+struct StridedArray {
   u8* base;
   i64 block_stride, entry_stride, value_stride;
 
@@ -105,7 +92,7 @@ struct Plane {
 };
 
 struct Pool {
-  Plane codes, rope, scales;
+  StridedArray codes, rope, scales;
   int blocks, entries;
 
   DEVICE Place place(i64 block, int entry) const {
@@ -114,19 +101,23 @@ struct Pool {
   DEVICE int number_of(Place place) const { return place.block * entries + place.entry; }
 
   // Where a request keeps the entry of this index. With no table, the index counts through the pool.
-  template <class Int> DEVICE Place find(const Indices<Int>& table, int request, i64 index) const {
-    if (u64(index) >= u64(table.is_given() ? table.columns : blocks) * entries) return {};
+  template <class Int> DEVICE Place find(const IndexArray<Int>& table, int request, i64 index) const {
+    if (u64(index) >= u64(is_given<Int> ? table.columns : blocks) * entries) return {};
     const u32 column = u32(index) / entries;
-    return place(table.is_given() ? i64(table.row(request)[column]) : column, u32(index) % entries);
+    if constexpr (is_given<Int>) return place(table.row(request)[column], u32(index) % entries);
+    else return place(column, u32(index) % entries);
   }
 
-  DEVICE Row row(Place place) const {
+  template <class Format> DEVICE Row<Format> row(Place place) const {
     return {{codes.row(place), codes.value_stride}, {rope.row(place), rope.value_stride},
             {scales.row(place), scales.value_stride}};
   }
 
   // Spares the loads a branch, at whose end the compiler tends to wait for them.
-  DEVICE Row row_or_zeros(Place place) const {
-    return place.exists() ? row(place) : Row{{zero_row, 0}, {zero_row, 0}, {zero_row, 0}};
+  template <class Format> DEVICE Row<Format> row_or_zeros(Place place) const {
+    u8* const zeros = zero_row<Format::HEAD_DIMS>;
+    return place.exists() ? row<Format>(place) : Row<Format>{{zeros, 0}, {zeros, 0}, {zeros, 0}};
   }
 };
+
+}  // namespace metrale::fp8kv

@@ -6,6 +6,12 @@ namespace metrale {
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// The memory that the launch gives a block.
+template <class Shared> DEVICE Shared& dynamic_shared() {
+  extern __shared__ __align__(1024) u8 dynamic_shared_bytes[];
+  return *reinterpret_cast<Shared*>(dynamic_shared_bytes);
+}
+
 template <class Value> DEVICE Value& in_shared(u32 address) {
   return *static_cast<Value*>(__cvta_shared_to_generic(address));
 }

@@ -107,7 +107,7 @@ __host__ DEVICE constexpr bool is_wgmma_width(int columns) {
 
 // With a from registers.
 template <class Half, bool B_IS_MN_MAJOR = false, int TILES>
-DEVICE void wgmma(float (&sums)[TILES][4], const u32 (&a)[4], u64 b) {
+DEVICE void wgmma_rs(float (&sums)[TILES][4], const u32 (&a)[4], u64 b) {
 #define FROM_REGISTERS(start, count, a0, a1, a2, a3, b_rows, transposed)                      \
   asm volatile(start "{" a0 ", " a1 ", " a2 ", " a3 "}, " b_rows ", 1, 1, 1, " transposed ";" \
                : BIND_##count : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(B_IS_MN_MAJOR)))

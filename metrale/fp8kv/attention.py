@@ -10,14 +10,16 @@ from .. import runtime
 from ..attention.output import Wanted, checked_scale, wanted
 from ..common import arrays
 from ..common.arrays import FLOATS, Array
+from ..common.index_array import index_type
 from ..reference import fp8kv as twin
 from ..reference.attention import factor_of
 from ..reference.floats import BF16
 from ..reference.fp8kv.attention import Selection, comes_last, planned_rows
+from ..runtime.structs import zeroed
 from . import selections as selecting
-from .attention_kernels import Variant, launch_for
+from .attention_kernels import AttentionParams, Problem, SelectionView, launch_for, per_query
 from .pool import Pool, Shape
-from .selections import SELECTION_BYTES, Checked
+from .selections import Checked
 
 MAX_HEAD_DIM = 640
 MAX_QUERY_ROWS = 1 << 24
@@ -146,22 +148,26 @@ def _on_gpu(
     if not q.size:
         return output, lse
 
-    formats, finders, packed = zip(*(each.for_kernel() for each in chosen), strict=True)
+    formats, kinds, views = zip(*(each.for_kernel() for each in chosen), strict=True)
     row_format = min(formats)  # they differ only in `is_aligned`
-    variant = Variant(
-        row_format,
-        finders,
-        result.dtype,
-        angles and selecting.type_of(positions),
-        runtime.gpu_of(device),
-    )
+    position_type = angles and index_type(positions)
+    problem = Problem(row_format, kinds, result.dtype, position_type, runtime.gpu_of(device))
     queries, heads = math.prod(q.shape[:-2]), q.shape[-2]
     rows = tuple(planned_rows(each.selection) for each in chosen)
-    launch, head_blocks = launch_for(variant, queries, heads, rows, device)
-
-    pointers = map(arrays.address, (sinks, cos, sin))
-    angle_rows = queries if positions is None else min(len(cos), 1 << 30)
-    ending = *results, *pointers, *selecting.ints(positions, 1), angle_rows
-    both = (bytes(SELECTION_BYTES), *packed)[-2:]
-    launch(*both, q.data.ptr, heads, *selecting.divisor(head_blocks), factor_of(scale), *ending)
+    launch, head_clusters = launch_for(problem, queries, heads, rows, device)
+    params = AttentionParams(
+        first=views[0] if len(views) > 1 else zeroed(SelectionView),
+        last=views[-1],
+        queries=q.data.ptr,
+        heads=heads,
+        head_clusters=head_clusters,
+        factor=float(factor_of(scale)),
+        output=results,
+        sinks=arrays.address(sinks),
+        cosines=arrays.address(cos),
+        sines=arrays.address(sin),
+        rope_positions=per_query(positions, 1),
+        angle_rows=queries if positions is None else min(len(cos), 1 << 30),
+    )
+    launch(params)
     return output, lse

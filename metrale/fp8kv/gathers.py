@@ -9,22 +9,51 @@ import numpy as np
 from .. import runtime
 from ..common import arrays
 from ..common.arrays import INT32, Array
+from ..common.index_array import IndexArray, index_array, index_type
 from ..reference import Gpu
 from ..reference import fp8kv as twin
 from ..reference.floats import BF16
 from ..reference.gpu import ceil_div, round_up
-from .pool import (
-    BOOL,
-    INDICES_PARAMETER,
-    POOL_PARAMETER,
-    Format,
-    Pool,
-    Shape,
-    index_types,
-    indices_argument,
-)
+from ..runtime import Kernel, Launch
+from ..runtime.structs import I32, Pointer, Struct
+from .pool import BOOL, Pool, PoolView, Shape
 
-SOURCE = "fp8kv/gather.cu"
+
+class GatherWindowParams(Struct):
+    pool: PoolView
+    out: Pointer
+    valid: Pointer
+    held_positions: IndexArray
+    slots: IndexArray
+    rows: I32
+
+
+class GatherTopKParams(Struct):
+    pool: PoolView
+    out: Pointer
+    valid: Pointer
+    block_table: IndexArray
+    indices: IndexArray
+    entry_counts: IndexArray
+    rows: I32
+    request_rows: I32
+
+
+class GatherAllParams(Struct):
+    pool: PoolView
+    out: Pointer
+    lengths: Pointer
+    block_table: IndexArray
+    block_lens: IndexArray
+    entry_counts: IndexArray
+    request_blocks: I32
+    block_rows: I32
+    prefetches: I32
+
+
+GATHER_WINDOW = Kernel("fp8kv/gather.cu", "fp8kv::gather_window", GatherWindowParams)
+GATHER_TOP_K = Kernel("fp8kv/gather.cu", "fp8kv::gather_top_k", GatherTopKParams)
+GATHER_ALL = Kernel("fp8kv/gather.cu", "fp8kv::gather_all", GatherAllParams)
 
 
 class Tile(NamedTuple):
@@ -36,19 +65,6 @@ class Tile(NamedTuple):
     @property
     def rows(self) -> int:
         return self.warps * self.rows_per_warp
-
-
-class Variant(NamedTuple):
-    row_format: Format
-    index_types: tuple[str, ...]
-    tile: Tile
-    is_one_tile: bool
-    gpu: Gpu
-
-    def defines(self) -> dict[str, object]:
-        warps, rows = self.tile
-        own = {"WARPS": warps, "ROWS": rows, "ONE_TILE": int(self.is_one_tile)}
-        return self.row_format.defines(self.index_types, self.gpu) | own
 
 
 # These settings change no result.
@@ -81,7 +97,7 @@ def gather_window(
     if pool.device is None:
         return call.deliver(*twin.gather_window(*pool.parts, held, slots))
     blocks = ceil_div(call.rows, call.tile.rows)
-    return call.launch("gather_window", blocks, (held, slots), call.rows)
+    return call.launch(GATHER_WINDOW, blocks, {"Held": held, "Slot": slots}, call.rows)
 
 
 def gather_all(
@@ -113,10 +129,9 @@ def gather_all(
     share = round_up(max(1, columns // COLUMNS_PER_ROW), call.tile.rows)
     shares = ceil_div(rows, share)
     prefetches = call.format.is_aligned and call.rows <= PREFETCHED_ROWS
-    arguments = (table, lens, counts), shares, share, prefetches
-    return call.launch(
-        "gather_all", lens.size * shares, *arguments, is_one_tile=share == call.tile.rows
-    )
+    arguments = {"Block": table, "BlockLen": lens, "Count": counts}, shares, share, prefetches
+    is_one_tile = share == call.tile.rows
+    return call.launch(GATHER_ALL, lens.size * shares, *arguments, IS_ONE_TILE=is_one_tile)
 
 
 def gather_top_k(
@@ -146,7 +161,8 @@ def gather_top_k(
     if pool.device is None:
         return call.deliver(*twin.gather_top_k(*pool.parts, table, indices, entry_counts=counts))
     blocks = ceil_div(call.rows, call.tile.rows)
-    return call.launch("gather_top_k", blocks, (table, indices, counts), call.rows, request_rows)
+    inputs = {"Block": table, "Index": indices, "Count": counts}
+    return call.launch(GATHER_TOP_K, blocks, inputs, call.rows, request_rows)
 
 
 class _Call:
@@ -168,45 +184,34 @@ class _Call:
         else:
             raise ValueError(f"{pool.operation}: out must be the rows, or a pair of both results")
         if pool.device is not None:
-            self.format, self.pool_values = pool.for_kernel()
+            self.format, self.view = pool.for_kernel()
             self.tile = TILE if self.format.is_aligned and self.rows > SMALL_ROWS else SMALL_TILE
 
     def deliver(self, rows: Array, report: Array) -> tuple[Array, Array]:
         return arrays.deliver(rows, self.out[0]), arrays.deliver(report, self.out[1])
 
     def launch(
-        self,
-        name: str,
-        blocks: int,
-        inputs: tuple[Array, ...],
-        *sizes: int,
-        is_one_tile: bool = True,
+        self, kernel: Kernel, blocks: int, inputs: dict[str, Array], *sizes: int, **traits: object
     ) -> tuple[Array, Array]:
+        """`inputs` are the kernel's index arrays, in order, by the traits that are their types."""
         device = self.pool.device
         assert device is not None
         usable = [None if out is None or self.pool.overlaps(out) else out for out in self.out]
-        rows = arrays.destination(usable[0], *self.kinds[0], device, *inputs)
-        report = arrays.destination(usable[1], *self.kinds[1], device, *inputs)
+        rows = arrays.destination(usable[0], *self.kinds[0], device, *inputs.values())
+        report = arrays.destination(usable[1], *self.kinds[1], device, *inputs.values())
         if blocks:
-            types = index_types(*inputs, None)[:3]  # all the gathers compile together
-            variant = Variant(self.format, types, self.tile, is_one_tile, runtime.gpu_of(device))
-            indices = [value for each in inputs for value in indices_argument(each)]
-            launch = _launch(name, blocks, variant, device)
-            launch(*self.pool_values, rows.data.ptr, report.data.ptr, *indices, *sizes)
+            traits |= {name: index_type(array) for name, array in inputs.items()}
+            gpu, pointers = runtime.gpu_of(device), (rows.data.ptr, report.data.ptr)
+            launch = _launch(kernel, blocks, self.tile, device, gpu, Format=self.format, **traits)
+            launch(kernel.params(self.view, *pointers, *map(index_array, inputs.values()), *sizes))
         elif report.size:  # the lengths of tables with no columns
             arrays.clear(report)
         return self.deliver(rows, report)
 
 
-_PARAMETERS = {
-    "gather_window": [INDICES_PARAMETER] * 2 + ["i"],
-    "gather_all": [INDICES_PARAMETER] * 3 + ["i"] * 3,
-    "gather_top_k": [INDICES_PARAMETER] * 3 + ["i"] * 2,
-}
-
-
 @lru_cache(maxsize=4096)
-def _launch(name: str, blocks: int, variant: Variant, device: int) -> runtime.Launch:
-    parameters = " ".join([POOL_PARAMETER, "P", "P", *_PARAMETERS[name]])
-    kernel = runtime.kernel(SOURCE, name, parameters, device, **variant.defines())
-    return runtime.Launch(kernel, blocks, 32 * variant.tile.warps, dependent=True)
+def _launch(
+    kernel: Kernel, blocks: int, tile: Tile, device: int, gpu: Gpu, **traits: object
+) -> Launch:
+    variant = kernel.variant(gpu, WARPS=tile.warps, ROWS=tile.rows_per_warp, **traits)
+    return Launch(variant, device, blocks, 32 * tile.warps, pdl=True)

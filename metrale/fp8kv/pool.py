@@ -12,37 +12,44 @@ import numpy as np
 from ..common import arrays
 from ..common.arrays import INDEX_TYPES, Array
 from ..common.display import Summarized, Summary
-from ..reference import Gpu
 from ..reference.floats import BF16, F32, U8
 from ..reference.fp8kv.formats import scale_groups
+from ..runtime.structs import I32, I64, Pointer, Struct
 
 MAX_HEAD_DIM = 1 << 16
 MAX_ROWS = 1 << 30  # of a pool, of a row of a table, and of a call
 BOOL = np.dtype(bool)
 
-POOL_PARAMETER = "P3qP3qP3q2i"
-INDICES_PARAMETER = "Pi4x"
-
 Shape = tuple[int, ...]
 
 
+class StridedArray(Struct):
+    base: Pointer
+    block_stride: I64
+    entry_stride: I64
+    value_stride: I64
+
+
+class PoolView(Struct):
+    """The kernels' Pool."""
+
+    codes: StridedArray
+    rope: StridedArray
+    scales: StridedArray
+    blocks: I32
+    entries: I32
+
+
 class Format(NamedTuple):
-    """What a kernel is compiled for."""
+    """The kernels' RowFormat. As text it is that type's name."""
 
     code_dims: int
     rope_dims: int
     is_ue8m0: bool
     is_aligned: bool
 
-    def defines(self, index_types: tuple[str, ...], gpu: Gpu) -> dict[str, object]:
-        return {
-            **{f"INDEX_{i}": name for i, name in enumerate(index_types)},
-            "CODE_DIMS": self.code_dims,
-            "ROPE_DIMS": self.rope_dims,
-            "UE8M0": int(self.is_ue8m0),
-            "ALIGNED": int(self.is_aligned),
-            "HOPPER": int(gpu.is_hopper),
-        }
+    def __str__(self) -> str:
+        return f"fp8kv::RowFormat<{', '.join(str(int(field)) for field in self)}>"
 
 
 class _Three(NamedTuple):
@@ -142,8 +149,7 @@ class Pool:
         if rows > MAX_ROWS:
             raise ValueError(f"{self.operation}: {name} has {rows} rows; the limit is 2^30")
 
-    def for_kernel(self) -> tuple[Format, tuple[int, ...]]:
-        """The variant to compile, and the values of POOL_PARAMETER."""
+    def for_kernel(self) -> tuple[Format, PoolView]:
         parts = tuple((part.data.ptr, part.shape, part.strides) for part in self.parts)
         return _for_kernel(parts, self.is_ue8m0)
 
@@ -155,22 +161,6 @@ class Pool:
             if start < part.data.ptr + above + part.itemsize and part.data.ptr + below < end:
                 return True
         return False
-
-
-def indices_argument(indices: Array) -> tuple[int, int]:
-    """The values of INDICES_PARAMETER for a dense GPU array, or for None."""
-    if indices is None:
-        return 0, -1
-    return indices.data.ptr, indices.shape[-1] if indices.ndim else 1
-
-
-def index_type(indices: Array) -> str:
-    """What the kernels call the type of an array, or of None."""
-    return "int" if indices is None or indices.itemsize == 4 else "i64"
-
-
-def index_types(*indices: Array) -> tuple[str, ...]:
-    return tuple(map(index_type, indices))
 
 
 def _check_shapes(operation: str, codes: Shape, rope: Shape, scales: Shape, is_ue8m0: bool) -> None:
@@ -195,9 +185,9 @@ def _check_shapes(operation: str, codes: Shape, rope: Shape, scales: Shape, is_u
 @lru_cache(maxsize=1024)
 def _for_kernel(
     parts: tuple[tuple[int, Shape, Shape], ...], is_ue8m0: bool
-) -> tuple[Format, tuple[int, ...]]:
+) -> tuple[Format, PoolView]:
     (blocks, entries, code_dims), rope_dims = parts[0][1], parts[1][1][2]
-    is_aligned, values = code_dims % 16 == 0 and rope_dims % 8 == 0, []
+    is_aligned, views = code_dims % 16 == 0 and rope_dims % 8 == 0, []
     needs = (16, 1), (16, 2), (1, 1) if is_ue8m0 else (4, 4)  # alignment, and a value's bytes
     for (pointer, shape, strides), (alignment, value_bytes) in zip(parts, needs, strict=True):
         # The stride of an axis of one item may be anything.
@@ -206,8 +196,9 @@ def _for_kernel(
         if math.prod(shape):
             is_aligned &= math.gcd(pointer, *steps[:2]) % alignment == 0
             is_aligned &= value_step == value_bytes
-        values += [pointer, *steps[:2], value_step]
-    return Format(code_dims, rope_dims, is_ue8m0, is_aligned), (*values, blocks, entries)
+        views.append(StridedArray(pointer, steps[0], steps[1], value_step))
+    view = PoolView(views[0], views[1], views[2], blocks, entries)
+    return Format(code_dims, rope_dims, is_ue8m0, is_aligned), view
 
 
 @lru_cache(maxsize=1024)

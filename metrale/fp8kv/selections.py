@@ -1,8 +1,6 @@
-"""The rows that `attend` is given: checked, and as kernels/fp8kv/attend has them."""
+"""The rows that `attend` is given: checked, and as kernels/fp8kv/attention has them."""
 
 import math
-import struct
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,23 +8,14 @@ import numpy as np
 from .. import runtime
 from ..common import arrays
 from ..common.arrays import Array
+from ..common.index_array import index_array, index_type
 from ..reference.fp8kv.attention import All, Selection, TopK, Window, places_of, planned_rows
 from ..reference.fp8kv.places import MISSING
-from ..reference.gpu import ceil_div
-from .pool import POOL_PARAMETER, Format, Pool, Shape, index_type
+from .attention_kernels import SelectionKind, SelectionView, per_query
+from .pool import Format, Pool, Shape
 
-INTS_FIELDS = "Pi3I"
-_ARRAYS = (
-    "block_table",
-    "indices",
-    "entry_counts",
-    "block_lens",
-    "slots",
-    "held_positions",
-    "positions",
-)
-_FIELDS = struct.Struct(f"{POOL_PARAMETER}{INTS_FIELDS * len(_ARRAYS)}i0P")
-SELECTION_BYTES = _FIELDS.size
+_PER_QUERY = ("block_table", "indices", "entry_counts", "block_lens", "slots", "positions")
+_ARRAYS = (*_PER_QUERY, "held_positions")
 _HAS_COLUMNS = ("block_table", "indices")
 _REQUIRED = {
     Window: ("held_positions", "slots"),
@@ -83,40 +72,21 @@ class Checked(NamedTuple):
                 f"position {oldest[is_gone][0]}, which a later token has replaced. {_SPARE_ROWS}"
             )
 
-    def for_kernel(self) -> tuple[Format, str, bytes]:
-        """The variant to compile, the kernels' Finder for it, and their Selection."""
-        row_format, values = self.pool.for_kernel()
+    def for_kernel(self) -> tuple[Format, SelectionKind, SelectionView]:
+        row_format, pool_view = self.pool.for_kernel()
         scales = self.pool.scales
         if self.pool.is_ue8m0:  # attention copies them as words
             words = math.gcd(scales.data.ptr, *scales.strides[:2], scales.shape[2]) % 4 == 0
             row_format = row_format if words else row_format._replace(is_aligned=False)
-        given, fields = self.indices, list(values)
-        for name, array in zip(_ARRAYS, given, strict=True):
-            fields += ints(array, self.sharers.get(name, 1), name in _HAS_COLUMNS)
+        *own, held = given = self.indices
+        rows = [
+            per_query(array, self.sharers.get(name, 1), name in _HAS_COLUMNS)
+            for name, array in zip(_PER_QUERY, own, strict=True)
+        ]
+        fields: list[Any] = [pool_view, *rows, index_array(held), self.rows]
         window = self.rows if isinstance(self.selection, Window) else self.pool.entries
-        finder = f"Finder<{self.pool.entries},{window},{','.join(map(type_of, given))}>"
-        return row_format, finder, _FIELDS.pack(*fields, self.rows)
-
-
-@lru_cache(maxsize=1024)
-def divisor(value: int) -> tuple[int, int, int]:
-    """The fields of the kernels' Divisor."""
-    shift = 31 + (value - 1).bit_length()
-    return value, ceil_div(1 << shift, value), shift
-
-
-_ABSENT = 0, 0, *divisor(1)
-
-
-def ints(array: Array, sharers: int, has_columns: bool = False) -> tuple[int, ...]:
-    """The values of INTS_FIELDS."""
-    if array is None:
-        return _ABSENT
-    return array.data.ptr, array.shape[-1] if has_columns else 1, *divisor(sharers)
-
-
-def type_of(array: Array) -> str:
-    return "Absent" if array is None else index_type(array)
+        kind = SelectionKind(self.pool.entries, window, *map(index_type, given))
+        return row_format, kind, SelectionView(*fields)
 
 
 def checked(operation: str, selection: Any, queries: Shape) -> Checked:

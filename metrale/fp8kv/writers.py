@@ -11,47 +11,52 @@ import numpy as np
 
 from .. import runtime
 from ..common import arrays
-from ..common.arrays import FLOATS, INDEX_TYPES, KERNEL_TYPE, Array
+from ..common.arrays import FLOATS, INDEX_TYPES, Array
+from ..common.index_array import IndexArray, index_array, index_type
 from ..reference import Gpu
 from ..reference import fp8kv as twin
 from ..reference.fp8kv import places
 from ..reference.fp8kv.formats import TINY, default_min_scale
 from ..reference.gpu import ceil_div
-from .pool import (
-    BOOL,
-    INDICES_PARAMETER,
-    MAX_ROWS,
-    POOL_PARAMETER,
-    Format,
-    Pool,
-    index_types,
-    indices_argument,
-)
+from ..runtime import Kernel, Launch
+from ..runtime.structs import I32, I64, Float, Pointer, Struct
+from .pool import BOOL, MAX_ROWS, Pool, PoolView
 
-SOURCE = "fp8kv/write.cu"
-
-# Up to here each token compares itself with all others, and one kernel does it all. More tokens
-# first claim their places in a hash table.
+# Up to here each token compares itself with all others. More are first ranked in a hash table.
 COMPARED_TOKENS = 256
-
 _THREADS = 128
-_CLAIM_PARAMETERS = f"{POOL_PARAMETER} {INDICES_PARAMETER * 2}Pq4i Pi"
-_PARAMETERS = {
-    "claim": _CLAIM_PARAMETERS,
-    "truncate_windows": f"{_CLAIM_PARAMETERS} {INDICES_PARAMETER}",
-    "write_rows": f"{_CLAIM_PARAMETERS} {INDICES_PARAMETER} P P f",
-}
 
 
-class Variant(NamedTuple):
-    row_format: Format
-    index_types: tuple[str, ...]
-    dtype: np.dtype
-    gpu: Gpu
+class TokensView(Struct):
+    positions: IndexArray
+    table: IndexArray
+    mask: Pointer
+    capacity: I64
+    count: I32
+    per_request: I32
+    ratio: I32
 
-    def defines(self) -> dict[str, object]:
-        own = {"ELEMENT": KERNEL_TYPE[self.dtype]}
-        return self.row_format.defines(self.index_types, self.gpu) | own
+
+class BestRanks(Struct):
+    entries: Pointer = 0
+    bits: I32 = 0
+
+
+class WriteParams(Struct):
+    pool: PoolView
+    tokens: TokensView
+    of_rows: BestRanks
+    of_slots: BestRanks
+    held: IndexArray
+    rows: Pointer
+    overflow: Pointer
+    min_scale: Float
+
+
+RANK, TRUNCATE, WRITE = (
+    Kernel("fp8kv/write.cu", f"fp8kv::{name}", WriteParams)
+    for name in ("rank_tokens", "truncate_windows", "write_rows")
+)
 
 
 class _Tokens(NamedTuple):
@@ -195,36 +200,34 @@ def _write(
     assert device is not None
     if not count:
         return
-    row_format, pool_values = pool.for_kernel()
-    types = index_types(tokens.positions, tokens.table, held)
-    variant = Variant(row_format, types, rows.dtype, runtime.gpu_of(device))
-    fields = (
-        *pool_values,
-        *indices_argument(tokens.positions),
-        *indices_argument(tokens.table),
-        arrays.address(tokens.mask),
-        tokens.capacity,
-        count,
-        tokens.per_request,
-        tokens.ratio,
-    )
-    # The bids on places and, for a window, those on slots. Each kind has a hash table.
-    kinds, bits = range(1 + (held is not None)), (2 * count - 1).bit_length()
-    bids = [(*fields, kind, 0, bits) for kind in kinds]
+    row_format, pool_view = pool.for_kernel()
+    positions, table, mask, capacity, per_request, ratio = tokens
+    indices = index_array(positions), index_array(table)
+    view = TokensView(*indices, arrays.address(mask), capacity, count, per_request, ratio)
+    steps = [(WRITE, 32 * count)] if held is None else [(TRUNCATE, 32 * count), (WRITE, 32 * count)]
+    ranks = [BestRanks()] * 2
     if count > COMPARED_TOKENS:
-        shape = len(kinds), 1 << bits, 2
-        claims = runtime.empty(shape, np.dtype(np.uint64), device, workspace="claims")
-        arrays.clear(claims)
-        bids = [(*fields, kind, claims[kind].data.ptr, bits) for kind in kinds]
-        for each in bids:
-            _launch("claim", count, variant, device)(*each)
-    write = _launch("write_rows", 32 * count, variant, device)
-    if held is not None:
-        _launch("truncate_windows", 32 * count, variant, device)(*bids[1], *indices_argument(held))
-    write(*bids[0], *indices_argument(held), rows.data.ptr, arrays.address(overflow), min_scale)
+        bits = (2 * count - 1).bit_length()
+        shape = len(steps), 1 << bits, 2
+        tables = runtime.empty(shape, np.dtype(np.uint64), device, workspace="best ranks")
+        arrays.clear(tables)
+        ranks = [
+            BestRanks(tables.data.ptr + i * tables.strides[0], bits) for i in (0, len(steps) - 1)
+        ]
+        steps.insert(0, (RANK, count))
+    pointers = rows.data.ptr, arrays.address(overflow)
+    params = WriteParams(
+        pool_view, view, ranks[0], ranks[1], index_array(held), *pointers, min_scale
+    )
+    traits = {"Format": row_format, "Element": rows.dtype, "Held": index_type(held)}
+    traits |= {"Position": index_type(positions), "Block": index_type(table)}
+    gpu = runtime.gpu_of(device)
+    # All are compiled before any runs, so that an error changes nothing.
+    for launch in [_launch(*step, device, gpu, **traits) for step in steps]:
+        launch(params)
 
 
 @lru_cache(maxsize=4096)
-def _launch(name: str, threads: int, variant: Variant, device: int) -> runtime.Launch:
-    kernel = runtime.kernel(SOURCE, name, _PARAMETERS[name], device, **variant.defines())
-    return runtime.Launch(kernel, ceil_div(threads, _THREADS), _THREADS, dependent=name != "claim")
+def _launch(kernel: Kernel, threads: int, device: int, gpu: Gpu, **traits: object) -> Launch:
+    variant, blocks = kernel.variant(gpu, **traits), ceil_div(threads, _THREADS)
+    return Launch(variant, device, blocks, _THREADS, pdl=kernel is not RANK)

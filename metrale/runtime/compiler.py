@@ -36,7 +36,11 @@ class Cubin(NamedTuple):
 
 def cubin(variant: Variant, target: str) -> Cubin:
     """For a target such as "sm_90a"."""
-    return compiled(variant.source(), variant.name, target)
+    try:
+        return compiled(variant.source(), variant.name, target)
+    except RuntimeError as error:
+        error.add_note(variant.traits)
+        raise
 
 
 def compiled(source: str, name: str, target: str) -> Cubin:
@@ -75,7 +79,7 @@ def _compile(name: str, source: str, headers: dict[str, bytes], options: list[st
             log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
             checked(nvrtc.nvrtcGetProgramLog(program, log))
             reason = log.rstrip(b"\0").decode(errors="replace")
-            raise RuntimeError(f"{name} did not compile with {options[0]}:\n{reason}\n{source}")
+            raise RuntimeError(f"{name} did not compile with {options[0]}:\n{reason}")
         code = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
         checked(nvrtc.nvrtcGetCUBIN(program, code))
         return Cubin(checked(nvrtc.nvrtcGetLoweredName(program, name.encode())).decode(), code)

@@ -57,7 +57,8 @@ class Struct:
         hints = get_type_hints(cls, include_extras=True)
         hints = {name: hint for name, hint in hints.items() if not name.startswith("_")}
         types = {name: _type_of(hint) for name, hint in hints.items()}
-        layout, size, fields = "=", 0, []
+        layout, size = "=", 0
+        fields: list[Field] = []
         for name, own in types.items():
             offset = size + -size % own.alignment
             layout, size = f"{layout}{offset - size}x{own.format}", offset + own.size
@@ -88,7 +89,7 @@ def zeroed(kind: type[Struct]) -> Any:
 
 
 def _type_of(hint: Any) -> CType:
-    return hint._type if isinstance(hint, type) else hint.__metadata__[0]
+    return hint.__metadata__[0] if hasattr(hint, "__metadata__") else hint._type
 
 
 def _leaves(field: Field, hint: Any) -> Iterator[Field]:

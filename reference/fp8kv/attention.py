@@ -1,4 +1,4 @@
-"""Attention over the FP8 cache, in the order of kernels/fp8kv/attend."""
+"""Attention over the FP8 cache, in the order of kernels/fp8kv/attention."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -156,7 +156,7 @@ def _tiles(selection: Selection, places: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def _slices(x: np.ndarray, code_dims: int) -> Iterator[np.ndarray]:
-    """Of few_heads.cu, in the order of its steps, each of which takes four of 16 dimensions."""
+    """Of mma.cu, in the order of its steps, each of which takes four of 16 dimensions."""
     order = np.arange(SLICE).reshape(4, 4, 4).swapaxes(0, 1).ravel()
     for part in np.split(x, [code_dims], axis=-1):
         for first in range(0, part.shape[-1], SLICE):
@@ -172,9 +172,9 @@ def _parts(
     cut: Plan,
 ) -> Part:
     """One for each team, of a query's heads [heads, D]. The teams take the tiles in turn."""
-    teams = cut.splits * cut.teams
+    teams = cut.cluster_splits * cut.block_splits
     rows, valid = (padded(array.T, round_up(len(array), teams)).T for array in (rows, valid))
-    if cut.has_many_heads:
+    if cut.uses_wgmma:
         products, lanes = tensor_core_dot(q, rows), 4
     else:
         first, *others = map(tensor_core_dot, _slices(q, code_dims), _slices(rows, code_dims))
@@ -185,7 +185,7 @@ def _parts(
 
 
 def _joined(parts: Part, sink: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The output and the log-sum-exp, as in outgoing.cuh."""
+    """The output and the log-sum-exp, as in cluster_merge.cuh."""
     top = np.fmax(np.fmax.reduce(parts.top), sink)
     weights = exp2_of_negative(parts.top - top)
     total = sum_across(padded((weights * parts.total).T, 32)) + exp2_of_negative(sink - top)

@@ -7,7 +7,7 @@ from ..gpu import H100, Gpu, ceil_div
 
 TILE_ROWS = 32
 SLICE = 64
-"""The dimensions that one warp of few_heads.cu owns."""
+"""The dimensions that one warp of mma.cu owns."""
 USUAL_ENTRIES = 1024
 """Stands for the width of a block table, on which no result may depend."""
 
@@ -16,18 +16,18 @@ _V4_DIMS = (448, 64)
 
 class Plan(NamedTuple):
     heads: int
-    """Of a block: 16 in few_heads.cu, and 64 in many_heads.cu."""
-    teams: int
-    """In a block."""
-    splits: int = 1
-    """The blocks of a cluster. All their teams take a query's tiles in turn."""
+    """Of a block: 16 in mma.cu, and 64 in wgmma.cu."""
+    block_splits: int
+    """The sets of warps in a block."""
+    cluster_splits: int = 1
+    """The blocks of a cluster. All their splits take a query's tiles in turn."""
 
     @property
-    def has_many_heads(self) -> bool:
+    def uses_wgmma(self) -> bool:
         return self.heads == 64
 
 
-# Fitted on an H100, in microseconds: a tile for each team, each split, and the rest of a block.
+# Fitted on an H100, in microseconds: a tile for each split, each block of a cluster, and the rest of a block.
 _COSTS = {
     Plan(16, 1): (1.35, 0.03, 4.6),
     Plan(16, 2): (2.1, 0.25, 5.3),
@@ -42,12 +42,14 @@ def plan(
     """For queries with so many rows from each selection, of these code and RoPE dimensions."""
     tiles = sum(ceil_div(count, TILE_ROWS) for count in rows)
 
-    def microseconds(cut: Plan) -> float:
-        tile_us, split_us, block_us = _COSTS[cut._replace(splits=1)]
-        waves = ceil_div(queries * ceil_div(heads, cut.heads), gpu.clusters(cut.splits))
-        own_tiles = ceil_div(tiles, cut.splits * cut.teams)
-        return waves * (block_us + split_us * cut.splits + tile_us * own_tiles)
+    def microseconds(each: Plan) -> float:
+        tile_us, split_us, block_us = _COSTS[each._replace(cluster_splits=1)]
+        waves = ceil_div(queries * ceil_div(heads, each.heads), gpu.clusters(each.cluster_splits))
+        own_tiles = ceil_div(tiles, each.cluster_splits * each.block_splits)
+        return waves * (block_us + split_us * each.cluster_splits + tile_us * own_tiles)
 
     blocks = _COSTS if gpu.is_hopper and dims == _V4_DIMS else [Plan(16, 1)]
     sizes = [size for size in range(1, 17) if gpu.clusters(size)]
-    return min((cut._replace(splits=size) for cut in blocks for size in sizes), key=microseconds)
+    return min(
+        (each._replace(cluster_splits=size) for each in blocks for size in sizes), key=microseconds
+    )

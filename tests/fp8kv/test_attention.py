@@ -303,9 +303,9 @@ def test_the_cases_take_every_path():
         plan(queries, heads, (70, top_k or USUAL_ENTRIES), (size - rope, rope), gpu=gpu)
         for gpu, queries, heads, top_k, size, rope in ATTENTIONS.values()
     }
-    paths = {(cut.heads, cut.teams, cut.splits > 1) for cut in cuts}
+    paths = {(cut.heads, cut.block_splits, cut.cluster_splits > 1) for cut in cuts}
     assert paths == {(*block, s) for block in [(16, 1), (16, 2), (64, 1)] for s in (False, True)}
-    assert max(cut.splits for cut in cuts) > PORTABLE_CLUSTER, Gpu
+    assert max(cut.cluster_splits for cut in cuts) > PORTABLE_CLUSTER, Gpu
 
 
 def test_the_plan_knows_how_many_clusters_an_h100_holds():

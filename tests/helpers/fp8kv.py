@@ -5,7 +5,8 @@ import pytest
 
 from helpers import A100, gaussian, host, on, planned_for, wild
 from metrale import fp8kv
-from metrale.fp8kv import attention_kernels, gathers, writers
+from metrale.fp8kv import gathers, writers
+from metrale.fp8kv.attention_kernels import Problem, SelectionKind
 from metrale.fp8kv.pool import Format
 from metrale.fp8kv.storage import SCALE_FORMATS
 from metrale.reference import H100, Gpu
@@ -130,23 +131,26 @@ DIGEST_CASES = {
 
 
 def variants(gpu):
-    narrow, wide = ("int",) * 3, ("i64",) * 3
-    for row_format, types, tile, is_one_tile, dtype in [
-        (Format(448, 64, True, True), narrow, gathers.TILE, True, BF16),
-        (Format(448, 64, False, True), wide, gathers.TILE, False, F16),
-        (Format(71, 0, True, False), wide, gathers.SMALL_TILE, True, F32),
+    for row_format, index, optional, (warps, rows), dtype in [
+        (Format(448, 64, True, True), "int", "int", gathers.TILE, BF16),
+        (Format(448, 64, False, True), "i64", "Absent", gathers.TILE, F16),
+        (Format(71, 0, True, False), "i64", "i64", gathers.SMALL_TILE, F32),
     ]:
-        yield gathers.SOURCE, gathers.Variant(row_format, types, tile, is_one_tile, gpu).defines()
-        yield writers.SOURCE, writers.Variant(row_format, types, dtype, gpu).defines()
-    finders = (
-        "Finder<131,128,Absent,Absent,Absent,Absent,int,int,i64>",
-        "Finder<3,3,i64,int,int,int,Absent,Absent,Absent>",
+        own = {"Format": row_format, "WARPS": warps, "ROWS": rows, "IS_ONE_TILE": index == "int"}
+        own |= {"Element": dtype, "Count": optional, "Slot": index, "Index": index}
+        own |= {"Position": index, "BlockLen": index}
+        for kernel in gathers.GATHER_TOP_K, writers.RANK, writers.WRITE:
+            yield kernel.variant(gpu, **own, Block=optional, Held=optional)
+        for kernel in gathers.GATHER_WINDOW, gathers.GATHER_ALL, writers.TRUNCATE:
+            yield kernel.variant(gpu, **own, Block=index, Held=index)
+    kinds = (
+        SelectionKind(131, 128, *["Absent"] * 4, "int", "i64", "int"),
+        SelectionKind(3, 3, "i64", "int", "int", "int", *["Absent"] * 3),
     )
-    usual = attention_kernels.Variant(Format(448, 64, True, True), finders, BF16, "int", gpu)
-    odd = attention_kernels.Variant(Format(71, 6, False, False), finders[1:], F32, None, gpu)
-    yield odd.attend(Plan(16, 1))
-    yield usual.attend(plan(128, 128, (128, 1024), (448, 64), gpu=gpu))
-    yield usual.attend(plan(1, 64, (128, 512), (448, 64), gpu=gpu))
+    usual = Problem(Format(448, 64, True, True), kinds, BF16, "int", gpu)
+    yield Problem(Format(71, 6, False, False), kinds[1:], F32, None, gpu).variant(Plan(16, 1))
+    yield usual.variant(plan(128, 128, (128, 1024), (448, 64), gpu=gpu))
+    yield usual.variant(plan(1, 64, (128, 512), (448, 64), gpu=gpu))
 
 
 def selection_on(device, selection):

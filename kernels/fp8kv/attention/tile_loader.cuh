@@ -1,19 +1,17 @@
 // A tile of rows in shared memory, as they are stored, and its way there.
 #pragma once
+#include "fp8kv/attention/task.cuh"
 #include "ptx/cp_async.cuh"
-#include "ptx/pdl.cuh"
-#include "ptx/prefetch.cuh"
-#include "fp8kv/attend/selection.cuh"
 
-constexpr int SLICE = SCALE_GROUP, CODE_SLICES = ceil_div(CODE_DIMS, SLICE), ROPE_SLICES = ceil_div(ROPE_DIMS, SLICE);
+namespace metrale::fp8kv {
 
 // Sixteen neighbouring dimensions of a row: two pieces, or zeros where the row has ended.
 template <class Piece> struct alignas(16) TwoPieces {
   Piece at[2];
 
-  template <int COUNT> DEVICE void load(const Span<Piece, COUNT>& span, int first) {
+  template <int COUNT, bool IS_ALIGNED> DEVICE void load(const Span<Piece, COUNT, IS_ALIGNED>& span, int first) {
     constexpr int PIECES = ceil_div(COUNT, PIECE);
-    if constexpr (ALIGNED && COUNT % 64 == 0) {
+    if constexpr (IS_ALIGNED && COUNT % 64 == 0) {
       *this = reinterpret_cast<const TwoPieces*>(span.start)[first / 2];
     } else {
 #pragma unroll
@@ -23,21 +21,22 @@ template <class Piece> struct alignas(16) TwoPieces {
 };
 
 // A unit is 16 bytes. Zeros fill the last slice of the codes and of the RoPE values.
-struct Stored {
-  static constexpr int CODE_UNITS = 4 * CODE_SLICES, ROPE_UNITS = 8 * ROPE_SLICES;
-  static constexpr int SCALE_WORDS = UE8M0 ? ceil_div(CODE_SLICES, 4) : 1;
+template <class Format> struct StoredTile {
+  static constexpr int CODE_UNITS = 4 * Format::CODE_SLICES, ROPE_UNITS = 8 * Format::ROPE_SLICES;
+  static constexpr int SCALE_WORDS = Format::IS_UE8M0 ? ceil_div(Format::CODE_SLICES, 4) : 1;
   Vector<u32, 4> units[TILE_ROWS][CODE_UNITS + ROPE_UNITS];
   u32 scales[TILE_ROWS][SCALE_WORDS];
   alignas(4) bool is_valid[TILE_ROWS];
 
   DEVICE float scale(int row, int slice) const {
-    return decode_scale(UE8M0 ? reinterpret_cast<const u8*>(scales[row])[slice] : scales[row][0]);
+    return decode_scale<Format>(Format::IS_UE8M0 ? reinterpret_cast<const u8*>(scales[row])[slice] : scales[row][0]);
   }
 };
 
-// Copies a unit, from this piece on. Unless the rows are ALIGNED, it is done at once.
-template <class Piece, int COUNT> DEVICE void copy_unit(void* destination, const Span<Piece, COUNT>& span, int first) {
-  if constexpr (ALIGNED) {
+// Copies a unit, from this piece on. Unless the rows are aligned, it is done at once.
+template <class Piece, int COUNT, bool IS_ALIGNED>
+DEVICE void copy_unit(void* destination, const Span<Piece, COUNT, IS_ALIGNED>& span, int first) {
+  if constexpr (IS_ALIGNED) {
     const bool inside = COUNT % SLICE == 0 || first < ceil_div(COUNT, PIECE);
     cp_async_16<false>(shared_address(destination), span.start, first * sizeof(Piece), inside);
   } else {
@@ -47,44 +46,47 @@ template <class Piece, int COUNT> DEVICE void copy_unit(void* destination, const
 }
 
 // The same for a row's float, or for four of its UE8M0 bytes.
-DEVICE void copy_scales(u32& destination, const Scales& scales, int word) {
-  if constexpr (ALIGNED) {
+template <class Format> DEVICE void copy_scales(u32& destination, const Scales<Format>& scales, int word) {
+  if constexpr (Format::IS_ALIGNED) {
     cp_async_4(shared_address(&destination), scales.start + 4 * word);
   } else {
     u32 bytes = 0;
 #pragma unroll
-    for (int i = 0; i < (UE8M0 ? 4 : 1); ++i)
-      bytes |= scales.load(min((4 * word + i) * SCALE_GROUP, CODE_DIMS - 1) / PIECE) << 8 * i;
+    for (int i = 0; i < (Format::IS_UE8M0 ? 4 : 1); ++i)
+      bytes |= scales.load(min((4 * word + i) * SLICE, Format::CODE_DIMS - 1) / PIECE) << 8 * i;
     destination = bytes;
   }
 }
 
 // Never written. A missing row is read with these scales, which makes NaN of its query's result.
 __device__ u32 nan_scales[4] = {~0u, ~0u, ~0u, ~0u};
-static_assert(Stored::SCALE_WORDS <= 4, "a row has more scales");
 
 // WARPS warps share a tile by whole rows. LANES neighbouring lanes look after a row, and find it for as many tiles.
-template <int WARPS> class Fetcher {
+// Random rows arrive at about 2.4 TB/s on an H100, and more slowly if they are prefetched.
+template <class Traits, int WARPS> class TileLoader {
+  using Format = typename Traits::Format;
+  using Stored = StoredTile<Format>;
+  static_assert(Stored::SCALE_WORDS * 4 <= sizeof(nan_scales), "a row has more scales");
   static constexpr int ROWS = ceil_div(TILE_ROWS, WARPS), LANES = WARP / ROWS;
   const int first_row, own = min(lane_id() / LANES, ROWS - 1), part = lane_id() - own * LANES;
   Place found;
 
  public:
-  DEVICE Fetcher(int warp) : first_row(warp * ROWS) {}
+  DEVICE TileLoader(int warp) : first_row(warp * ROWS) {}
 
-  // For each tile in turn, before `fetch`.
-  DEVICE void find(const Locator& locator, u32 tile) {
+  // For each tile in turn, before `load`.
+  DEVICE void find(const RowLocator<Traits>& locator, u32 tile) {
     if (tile % LANES == 0) found = locator.find(tile + part, first_row + own);
   }
 
-  DEVICE void fetch(Stored& stored, const Job& job, u32 tile) const {
+  DEVICE void load(Stored& stored, const Task<Traits>& task, u32 tile) const {
     const int finder = own * LANES + tile % LANES, number = first_row + own;
     const Place place = {__shfl_sync(ALL_LANES, found.block, finder), __shfl_sync(ALL_LANES, found.entry, finder)};
-    Row row = job.selection(tile).pool.row_or_zeros(place);
+    Row<Format> row = task.pool(tile).template row_or_zeros<Format>(place);
     if (place.is_missing()) row.scales.start = reinterpret_cast<u8*>(nan_scales);
-    Span<CodePiece, CODE_DIMS> codes[ROWS];
+    decltype(row.codes) codes[ROWS];
 #pragma unroll
-    for (int i = 0; i < ROWS; ++i) codes[i] = in_lane(row.codes, i * LANES);
+    for (int i = 0; i < ROWS; ++i) codes[i] = in_lane<Format>(row.codes, i * LANES);
 #pragma unroll
     for (int i = 0; i < ROWS; ++i)
       if (TILE_ROWS % WARPS == 0 || first_row + i < TILE_ROWS)
@@ -108,3 +110,5 @@ template <int WARPS> class Fetcher {
       if (first + sharer < COUNT) use(first + sharer);
   }
 };
+
+}  // namespace metrale::fp8kv
