@@ -118,6 +118,11 @@ def checked(operation: str, selection: Any, queries: Shape) -> Checked:
         found[name] = array
         sharers[name] = pool.per_request(name, array.shape[: array.ndim - inner], queries)
     native = kind(*pool.parts, *map(found.get, kind._fields[3:]))
+    if kind is Window and sharers["slots"] > 1 and "positions" not in found:
+        raise TypeError(
+            f"{pool.operation}: {sharers['slots']} queries share each slot, so positions must be "
+            "given; without them the earlier queries would see the later ones' rows"
+        )
     if kind is All:
         pool.require_counts(native.entry_counts)
     rows = native.block_table.shape[-1] * pool.entries if kind is All else planned_rows(native)

@@ -282,6 +282,7 @@ def test_bad_arguments_are_refused():
         ),
         ((everything,) * 2, {}, TypeError, "only one selection"),
         ((everything._replace(entry_counts=None),), {}, TypeError, "entry_counts is missing"),
+        ((window._replace(slots=np.array(0)),), {}, TypeError, "2 queries share each slot"),
         ((window._replace(size=2),), {}, TypeError, "size is given without positions"),
         ((window._replace(positions=window.slots, size=5),), {}, ValueError, "size is 5"),
         ((chosen,), {"inverse_rope": (angles, angles, indices)}, ValueError, "rope's positions"),
