@@ -1,6 +1,6 @@
 """Twin and launch plans of `metrale.gemm`."""
 
-from .plans import FewRows, ManyRows, Plan, Teamwork, plan
+from .plans import Decomposition, LargeM, Plan, SmallM, plan
 from .twin import linear
 
-__all__ = ["FewRows", "ManyRows", "Plan", "Teamwork", "linear", "plan"]
+__all__ = ["Decomposition", "LargeM", "Plan", "SmallM", "linear", "plan"]

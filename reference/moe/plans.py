@@ -3,18 +3,22 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..gemm.plans import CHUNK, STRIP_ROWS, TILED_CHUNK_BYTES, FewRows, ManyRows
-from ..gemm.plans import Plan as Cut
+from ..formats.weights import WeightFormat
+from ..formats.weights.interface import CHUNK, STRIP_ROWS
+from ..gemm.plans import LargeM, SmallM
+from ..gemm.plans import Plan as GemmPlan
 from ..gpu import H100, Gpu, ceil_div, even_part, round_up
 
-MANY_ROWS = ManyRows(tokens=128, groups=2, warp_tiles=2)
+LARGE_M = LargeM(tokens=128, warpgroups=2, warp_tiles=2)
+WIDTH_STEP = 16
+"""A large-M group of fewer tokens is a multiple of this."""
 WORKSPACE_BYTES = 1 << 30
 """More tokens than fit in this are run in slabs."""
 
 _UNSORTED_SLOTS = 64  # as many as one warp can search
 _MOST_SLOTS = 1 << 17  # in a slab; the sort's work is slots times experts
-_FEW_ROWS_PER_EXPERT = 8  # above this, the popular experts of a skewed routing need wgmma
-_JOB_BYTES = 48 * 1024
+_SMALL_M_PER_EXPERT = 8  # above this, the popular experts of a skewed routing need wgmma
+_TILE_BYTES = 48 * 1024
 
 
 class Sizes(NamedTuple):
@@ -24,9 +28,13 @@ class Sizes(NamedTuple):
     hidden: int
     intermediate: int
     is_gated: bool
-    is_nvfp4: bool
+    weights: WeightFormat
     layer_size: int | None = None
     """The number of experts in the whole layer, if these are a shard of it."""
+
+    @property
+    def values(self) -> int:
+        return self.experts * (2 + self.is_gated) * self.hidden * self.intermediate
 
     @property
     def padded_hidden(self) -> int:
@@ -48,8 +56,8 @@ class Sizes(NamedTuple):
 class Plan(NamedTuple):
     slab_tokens: int
     sorts: bool
-    up: Cut
-    down: Cut
+    up: GemmPlan
+    down: GemmPlan
     workspace_bytes: int
     """Without the 16-bit copy of a slab of x that W4A4 makes."""
 
@@ -62,46 +70,48 @@ def plan(tokens: int, top_k: int, sizes: Sizes, *, gpu: Gpu = H100) -> Plan:
     tokens = even_part(tokens, max(1, most_slots // top_k))
     slots = tokens * top_k
     local = ceil_div(slots * sizes.experts, sizes.layer_size or sizes.experts)
-    up, down = up_cut(local, sizes, gpu, tokens), down_cut(local, sizes, gpu, tokens)
-    sorts = slots > _UNSORTED_SLOTS or isinstance(up, ManyRows)
+    up, down = up_plan(local, sizes, gpu, tokens), down_plan(local, sizes, gpu, tokens)
+    sorts = slots > _UNSORTED_SLOTS or isinstance(up, LargeM)
     workspace = slots * (2 * sizes.padded_intermediate + 4 * sizes.padded_hidden)
     if sorts:
         workspace += 8 * slots + 4 * (sizes.experts + 1) + 16 * most_groups(slots, sizes, up)
     return Plan(tokens, sorts, up, down, workspace)
 
 
-def up_cut(rows: int, sizes: Sizes, gpu: Gpu, tokens: int | None = None) -> Cut:
-    return _cut(rows, tokens or rows, sizes, sizes.up_strips, sizes.padded_hidden, gpu)
+def up_plan(rows: int, sizes: Sizes, gpu: Gpu, tokens: int | None = None) -> GemmPlan:
+    return _gemm_plan(rows, tokens or rows, sizes, sizes.up_strips, sizes.padded_hidden, gpu)
 
 
-def down_cut(rows: int, sizes: Sizes, gpu: Gpu, tokens: int | None = None) -> Cut:
-    return _cut(rows, tokens or rows, sizes, sizes.down_strips, sizes.padded_intermediate, gpu)
+def down_plan(rows: int, sizes: Sizes, gpu: Gpu, tokens: int | None = None) -> GemmPlan:
+    return _gemm_plan(
+        rows, tokens or rows, sizes, sizes.down_strips, sizes.padded_intermediate, gpu
+    )
 
 
-def most_groups(rows: int, sizes: Sizes, cut: Cut) -> int:
-    """A group is up to `cut.tokens` rows of one expert."""
-    return min(rows, min(rows, sizes.experts) + rows // cut.tokens)
+def most_groups(rows: int, sizes: Sizes, gemm: GemmPlan) -> int:
+    """A group is up to `gemm.tokens` rows of one expert."""
+    return min(rows, min(rows, sizes.experts) + rows // gemm.tokens)
 
 
-def _cut(rows: int, tokens: int, sizes: Sizes, strips: int, k: int, gpu: Gpu) -> Cut:
+def _gemm_plan(rows: int, tokens: int, sizes: Sizes, strips: int, k: int, gpu: Gpu) -> GemmPlan:
     per_expert = ceil_div(rows, sizes.experts)
-    if gpu.is_hopper and per_expert > _FEW_ROWS_PER_EXPERT and tokens > 16:
-        return MANY_ROWS
+    if gpu.is_hopper and per_expert > _SMALL_M_PER_EXPERT and tokens > 16:
+        return LARGE_M
     width = _group_tokens(tokens, per_expert)
-    if not sizes.is_nvfp4:
-        return FewRows(width, 1, 4, 1)
+    if sizes.weights.is_row_major:
+        return SmallM(width, 1, 4, 1)
 
-    # If every block can have just one job, with one or two blocks to an SM, jobs are that narrow.
+    # If every block can have just one tile, with one or two blocks to an SM, tiles are that narrow.
     groups = min(rows, max(sizes.experts, rows // width))
     for blocks in (gpu.sms, 2 * gpu.sms)[: 1 + gpu.is_hopper]:
         across = ceil_div(strips, max(1, blocks // groups))
         if groups <= blocks and across <= 4 and width <= 16:
-            return FewRows(width, across, min(8, 12 // across), 1)
+            return SmallM(width, across, min(8, 12 // across), 1)
     # Otherwise they are small, to end together, but outweigh their own start and end.
     chunks = ceil_div(k, CHUNK)
-    if 2 * STRIP_ROWS * chunks * TILED_CHUNK_BYTES < _JOB_BYTES or width > 16:
-        return FewRows(width, 4, 2, 1)
-    return FewRows(width, 2, min((6, 4), key=lambda ways: round_up(chunks, ways)), 1)
+    if 2 * STRIP_ROWS * chunks * sizes.weights.chunk_bytes < _TILE_BYTES or width > 16:
+        return SmallM(width, 4, 2, 1)
+    return SmallM(width, 2, min((6, 4), key=lambda k_warps: round_up(chunks, k_warps)), 1)
 
 
 def _group_tokens(tokens: int, per_expert: int) -> int:

@@ -12,11 +12,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from .. import nvfp4
 from ..elementary import sigmoid
 from ..floats import F32, fma, round_to
-from ..gemm.plans import Plan as Cut
+from ..formats.weights import format_of
+from ..gemm.plans import Plan as GemmPlan
 from ..gemm.twin import quantized_if_asked, result_dtype, scaled_sums
 from ..gpu import H100, Gpu
 from ..slabs import in_slabs, slabs
-from .plans import Sizes, down_cut, plan, up_cut
+from .plans import Sizes, down_plan, plan, up_plan
 from .routing import sort
 
 ACTIVATIONS = ("relu2", "silu")
@@ -24,7 +25,7 @@ ACTIVATIONS = ("relu2", "silu")
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """Lists of NVFP4 tensors or arrays: gate and up are [I, H], and down is [H, I]."""
+    """Lists of quantised tensors or arrays: gate and up are [I, H], and down is [H, I]."""
 
     up: Sequence[Any]
     down: Sequence[Any]
@@ -42,10 +43,8 @@ class Experts:
     @property
     def sizes(self) -> Sizes:
         intermediate, hidden = self.up[0].shape
-        is_nvfp4 = hasattr(self.up[0], "divides")
-        return Sizes(
-            len(self.up), hidden, intermediate, self.gate is not None, is_nvfp4, self.layer_size
-        )
+        is_gated, weights = self.gate is not None, format_of(self.up[0])
+        return Sizes(len(self.up), hidden, intermediate, is_gated, weights, self.layer_size)
 
 
 @np.errstate(all="ignore")
@@ -70,16 +69,18 @@ def forward(
         return np.zeros(x.shape, dtype)
     x, experts = quantized_if_asked(x, x_recipe, x_amax, x_global_scale), _padded(experts)
     expert_ids, weights = expert_ids.reshape(-1, top_k), weights.reshape(-1, top_k).astype(F32)
-    cuts = plan(len(expert_ids), top_k, sizes, gpu=gpu)
+    chosen = plan(len(expert_ids), top_k, sizes, gpu=gpu)
     y = np.empty((len(expert_ids), sizes.hidden), dtype)
-    for slab in slabs(len(y), most=cuts.slab_tokens):
+    for slab in slabs(len(y), most=chosen.slab_tokens):
         offsets, token_ids, rows = sort(expert_ids[slab], sizes.experts, first_id=experts.first_id)
         tokens = slab.start + token_ids
-        middle = _intermediate(x, tokens, experts, offsets, cuts.up, dtype)
+        middle = _intermediate(x, tokens, experts, offsets, chosen.up, dtype)
         middle = quantized_if_asked(
             middle, intermediate_recipe, intermediate_amax, intermediate_global_scale
         )
-        results = _project(middle, np.arange(len(tokens)), experts.down, offsets, cuts.down, dtype)
+        results = _project(
+            middle, np.arange(len(tokens)), experts.down, offsets, chosen.down, dtype
+        )
         add_slots = partial(_weighted_sum, results[: offsets[-1]], dtype)
         y[slab] = in_slabs(add_slots, rows.shape[:1], sizes.hidden, rows, weights[slab])
     return y.reshape(x.shape)
@@ -99,9 +100,9 @@ def grouped_up(
     gpu: Gpu = H100,
 ) -> tuple[np.ndarray | None, np.ndarray]:
     tokens = np.arange(x.shape[0]) if token_ids is None else token_ids
-    cut, dtype = up_cut(max(1, len(tokens)), experts.sizes, gpu), result_dtype(x, dtype)
+    gemm, dtype = up_plan(max(1, len(tokens)), experts.sizes, gpu), result_dtype(x, dtype)
     x = quantized_if_asked(x, x_recipe, x_amax, x_global_scale)
-    gate, up = (_project(x, tokens, ws, offsets, cut, dtype) for ws in (experts.gate, experts.up))
+    gate, up = (_project(x, tokens, ws, offsets, gemm, dtype) for ws in (experts.gate, experts.up))
     return None if gate is None else round_to(gate, dtype), round_to(up, dtype)
 
 
@@ -117,9 +118,9 @@ def grouped_down(
     dtype: DTypeLike | None = None,
     gpu: Gpu = H100,
 ) -> np.ndarray:
-    cut, dtype = down_cut(max(1, x.shape[0]), experts.sizes, gpu), result_dtype(x, dtype)
+    gemm, dtype = down_plan(max(1, x.shape[0]), experts.sizes, gpu), result_dtype(x, dtype)
     x = quantized_if_asked(x, x_recipe, x_amax, x_global_scale)
-    return round_to(_project(x, np.arange(x.shape[0]), experts.down, offsets, cut, dtype), dtype)
+    return round_to(_project(x, np.arange(x.shape[0]), experts.down, offsets, gemm, dtype), dtype)
 
 
 def _padded(experts: Experts) -> Experts:
@@ -140,7 +141,7 @@ def _project(
     tokens: np.ndarray,
     matrices: Sequence[Any] | None,
     offsets: np.ndarray,
-    cut: Cut,
+    gemm: GemmPlan,
     dtype: np.dtype,
 ) -> Any:
     """float32 results by sorted row. A row without an expert is zeros."""
@@ -150,7 +151,7 @@ def _project(
     results = np.zeros((len(tokens), n), F32)
     is_known = (tokens >= 0) & (tokens < known_tokens)
     for w, (first, end) in zip(matrices, pairwise(offsets), strict=True):
-        sums = partial(scaled_sums, w=w, chains=cut.chains(k), outputs=np.arange(n), dtype=dtype)
+        sums = partial(scaled_sums, w=w, chains=gemm.chains(k), outputs=np.arange(n), dtype=dtype)
         rows = np.arange(first, end)
         if len(known := rows[is_known[rows]]):
             results[known] = sums(x, tokens=tokens[known])
@@ -179,13 +180,18 @@ def _weighted_sum(
 
 
 def _intermediate(
-    x: Any, tokens: np.ndarray, experts: Experts, offsets: np.ndarray, cut: Cut, dtype: np.dtype
+    x: Any,
+    tokens: np.ndarray,
+    experts: Experts,
+    offsets: np.ndarray,
+    gemm: GemmPlan,
+    dtype: np.dtype,
 ) -> Any:
     def of(up: np.ndarray, gate: np.ndarray | None = None) -> np.ndarray:
         return round_to(_activate(gate, up, experts), dtype)
 
     projections = (ws for ws in (experts.up, experts.gate) if ws is not None)
-    sums = [_project(x, tokens, ws, offsets, cut, dtype) for ws in projections]
+    sums = [_project(x, tokens, ws, offsets, gemm, dtype) for ws in projections]
     return in_slabs(of, tokens.shape, experts.sizes.intermediate, *sums)
 
 

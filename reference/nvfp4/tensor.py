@@ -1,6 +1,7 @@
 """An NVFP4 tensor as checkpoints hold it."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -25,6 +26,7 @@ class Tensor:
     """float32: one number, or one for each row."""
     divides: bool = False
     """Whether the global scale is a divisor, as in compressed-tensors."""
+    format: ClassVar[str] = "nvfp4"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,6 +42,10 @@ class Tensor:
         for part in slabs(len(codes), BLOCK):
             values[part] = round_to(decode_blocks(codes[part], units[part]), dtype)
         return values.reshape(self.shape)
+
+
+def globally_scaled(values: np.ndarray, tensor: Tensor) -> np.ndarray:
+    return (np.divide if tensor.divides else np.multiply)(values, tensor.global_scale)
 
 
 def decode_blocks(codes: np.ndarray, units: np.ndarray) -> np.ndarray:
