@@ -1,7 +1,12 @@
-// Chooses each token's experts from its router logits. A block is one warp, and takes one token.
-// Among equal scores the lower index wins; a NaN score counts as minus infinity.
+// Chooses each token's experts. Among equal scores the lower index wins; a NaN score counts as minus infinity.
+//
+// Shapes: logits [tokens][experts] of Traits::Element; expert_ids and weights [tokens][top_k].
+// Grid: a block of one warp for each token, with three words of shared memory for each expert. No barriers.
+#pragma once
 #include "common/exponential.cuh"
 #include "ptx/pdl.cuh"
+
+namespace metrale::moe {
 
 enum Scoring : int { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
 
@@ -28,7 +33,7 @@ DEVICE int take_best(u32* ranks, int count) {
   return place;
 }
 
-DEVICE void score(float* scores, const ELEMENT* logits, const Router& router) {
+template <class Element> DEVICE void score(float* scores, const Element* logits, const Router& router) {
   float top = -__uint_as_float(INFINITY_BITS), sum = 0;
   for (int i = lane_id(); i < router.experts; i += WARP) top = fmaxf(top, scores[i] = to_float(logits[i]));
   for (int distance = WARP / 2; distance; distance /= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, distance));
@@ -56,16 +61,24 @@ template <class Biased> DEVICE void keep_best_groups(u32* group_ranks, const Rou
   for (int kept = 0; kept < router.kept_groups; kept++) take_best(group_ranks, router.groups);
 }
 
-extern "C" __global__ void route(const ELEMENT* logits, int* expert_ids, float* weights, const Router router) {
+template <class Element> struct RouteParams {
+  const Element* logits;
+  int* expert_ids;
+  float* weights;
+  Router router;
+};
+
+template <class Traits> __global__ void route_tokens(const RouteParams<typename Traits::Element> params) {
   extern __shared__ float scores[];
+  const Router router = params.router;
   u32* ranks = reinterpret_cast<u32*>(scores + router.experts);
   u32* group_ranks = ranks + router.experts;
-  expert_ids += i64(blockIdx.x) * router.top_k;
-  weights += i64(blockIdx.x) * router.top_k;
+  int* expert_ids = params.expert_ids + i64(blockIdx.x) * router.top_k;
+  float* weights = params.weights + i64(blockIdx.x) * router.top_k;
   pdl_launch_dependents();
   pdl_wait();
 
-  score(scores, logits + i64(blockIdx.x) * router.experts, router);
+  score(scores, params.logits + i64(blockIdx.x) * router.experts, router);
   __syncwarp();
   const auto biased = [&](int i) { return router.bias ? scores[i] + router.bias[i] : scores[i]; };
   const bool has_groups = router.kept_groups < router.groups;
@@ -92,3 +105,5 @@ extern "C" __global__ void route(const ELEMENT* logits, int* expert_ids, float* 
     weights[choice] = weight * router.scale;
   }
 }
+
+}  // namespace metrale::moe

@@ -1,8 +1,13 @@
-// Brings the slots of each expert together, and takes their results apart again.
-#include "ptx/pipeline.cuh"
-#include "ptx/wgmma.cuh"
-#include "moe/quads.cuh"
+// Brings the slots of each expert together, and takes their results apart again. Traits::Index is the type of the
+// caller's ids or offsets. Each kernel states its shapes and grid; the only barriers are those of a whole block.
+#pragma once
+#include "common/warp.cuh"
+#include "moe/epilogue.cuh"
 #include "moe/routing.cuh"
+#include "ptx/pdl.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace metrale::moe {
 
 constexpr int AT_ONCE = 8;  // loads that a thread starts together
 
@@ -11,12 +16,7 @@ struct BlockSums { int before, total; };
 // Of the values of all threads before this one, and of all threads.
 DEVICE BlockSums sum_over_block(int value) {
   __shared__ int of_warp[WARP];
-  int through_lane = value;
-#pragma unroll
-  for (int distance = 1; distance < WARP; distance *= 2) {
-    const int earlier = __shfl_up_sync(ALL_LANES, through_lane, distance);
-    if (lane_id() >= distance) through_lane += earlier;
-  }
+  const int through_lane = inclusive_scan(value);
   __syncthreads();
   if (lane_id() == WARP - 1) of_warp[threadIdx.x / WARP] = through_lane;
   __syncthreads();
@@ -52,8 +52,7 @@ struct GroupList {
 };
 
 // The groups of the sorted slots, which need only each expert's count.
-DEVICE void group_slots(const ExpertIds& ids, const GroupList& list) {
-  extern __shared__ int counts[];
+template <class Int> DEVICE void group_slots(const ExpertIds<Int>& ids, const GroupList& list, int* counts) {
   for (int expert = threadIdx.x; expert < ids.experts; expert += blockDim.x) counts[expert] = 0;
   __syncthreads();
   for (int first = threadIdx.x; first < ids.slots; first += AT_ONCE * blockDim.x) {
@@ -74,18 +73,25 @@ DEVICE void group_slots(const ExpertIds& ids, const GroupList& list) {
   });
 }
 
-// A stable sort by expert. Block e counts the slots of lower experts and then places its own, so
-// no block waits for another. One more places the slots that have no expert and, if there is a list,
-// a last one fills it.
-extern "C" __global__ void __launch_bounds__(1024, 1)
-    sort_slots(const ExpertIds ids, int* offsets, int* token_ids, int* rows, const GroupList list) {
+template <class Int> struct SortParams {
+  ExpertIds<Int> ids;
+  int *offsets, *token_ids, *rows;  // [experts + 1], each sorted row's token, and each slot's sorted row
+  GroupList list;
+};
+
+// A stable sort by expert. Block e counts the slots of lower experts and then places its own, so no block waits for
+// another. One more places the slots that have no expert and, if there is a list, a last one fills it.
+template <class Traits>
+__global__ void __launch_bounds__(1024, 1) sort_slots(const SortParams<typename Traits::Index> params) {
+  extern __shared__ int counts[];  // [experts]
+  const auto& ids = params.ids;
   const u32 expert = blockIdx.x, warps = blockDim.x / WARP;
   const int span = ceil_div(ids.slots, warps * WARP) * WARP;
   const int first = warp_id() * span + lane_id(), end = min(first - lane_id() + span, ids.slots);
   const auto key_of = [&](int slot) { return min(u32(ids.expert_of(slot)), ids.experts) | -u32(slot >= end); };
   pdl_wait();
   pdl_launch_dependents();
-  if (expert > ids.experts) return group_slots(ids, list);
+  if (expert > ids.experts) return group_slots(ids, params.list, counts);
 
   int lower = 0, own = 0;
   for (int step = 0; step < span; step += AT_ONCE * WARP)
@@ -95,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
       lower += key < expert, own += key == expert;
     }
   const int offset = sum_over_block(lower).total;
-  if (threadIdx.x == 0) offsets[expert] = offset;
+  if (threadIdx.x == 0) params.offsets[expert] = offset;
 
   int row = offset + uniform(sum_over_block(own).before);
   if (!__any_sync(ALL_LANES, own)) return;
@@ -107,57 +113,78 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     for (int i = 0; i < AT_ONCE; i++) {
       const u32 lanes = __ballot_sync(ALL_LANES, is_own[i]), slot = first + step + i * WARP;
       const int place = row + __popc(lanes & lower_lanes());
-      if (is_own[i]) token_ids[place] = slot / ids.top_k, rows[slot] = place;
+      if (is_own[i]) params.token_ids[place] = slot / ids.top_k(), params.rows[slot] = place;
       row += __popc(lanes);
     }
   }
 }
 
-// One block lists the groups. If the offsets decrease or leave [0, rows], it lists none and fills the results,
-// which have `quads` quads each, with NaN.
-extern "C" __global__ void make_groups(const Indices offsets, const GroupList list, int experts, int rows,
-                                       uint2* gates, uint2* ups, i64 quads) {
-  const auto offset = [&](int expert) { return offsets[min(expert, experts)]; };
+template <class Int> struct GroupParams {
+  IndexArray<const Int> offsets;  // [experts + 1]
+  GroupList list;
+  int experts, rows;
+  uint2 *gates, *ups;  // the results, of `quads` quads each
+  i64 quads;
+};
+
+// One block lists the groups. If the offsets decrease or leave [0, rows], it lists none and fills the results with NaN.
+template <class Traits> __global__ void list_groups(const GroupParams<typename Traits::Index> params) {
+  const int experts = params.experts;
+  const auto offset = [&](int expert) { return i64(params.offsets[min(expert, experts)]); };
   pdl_wait();
   pdl_launch_dependents();
-  bool is_bad = offset(0) < 0 || offset(experts) > rows;
+  bool is_bad = offset(0) < 0 || offset(experts) > params.rows;
   for (int expert = threadIdx.x; expert < experts; expert += blockDim.x) is_bad |= offset(expert + 1) < offset(expert);
   is_bad = __syncthreads_or(is_bad);
-  list.fill(is_bad ? 0 : experts, [&](int expert) {
+  params.list.fill(is_bad ? 0 : experts, [&](int expert) {
     return int2{int(offset(expert)), int(offset(expert + 1) - offset(expert))};
   });
-  for (i64 quad = threadIdx.x; is_bad && quad < quads; quad += blockDim.x) gates[quad] = ups[quad] = {~0u, ~0u};
+  for (i64 quad = threadIdx.x; is_bad && quad < params.quads; quad += blockDim.x)
+    params.gates[quad] = params.ups[quad] = {~0u, ~0u};
 }
 
-// y[token] = the sum over its slots of weight * result, in order. A thread takes one quad of one token.
-// A slot's result lies at its sorted row or, without `rows`, at the slot itself.
-// The kernel before must have waited for the routing.
-extern "C" __global__ void weighted_sum(const float4* results, uint2* y, const ExpertIds ids, const float* weights,
-                                        const int* rows, int quads) {
-  const int quad = blockIdx.y * blockDim.x + threadIdx.x, first_slot = blockIdx.x * ids.top_k;
+template <class Int> struct SumParams {
+  const float4* results;  // [slots][quads]
+  uint2* y;               // [tokens][quads], of Traits::Element
+  ExpertIds<Int> ids;
+  const float* weights;  // [slots]
+  const int* rows;       // where each slot's result lies; if null, at the slot itself
+  int quads;
+};
+
+// y[token] = the sum over its slots of weight * result, in order. Adding them within a cluster of the down projection
+// takes as long, so this serves every number of tokens. The kernel before must have waited for the routing.
+// Grid: (token, 128 quads), with a thread for each quad.
+template <class Traits>
+__global__ void __launch_bounds__(128) sum_slots(const SumParams<typename Traits::Index> params) {
+  const auto& ids = params.ids;
+  const int quads = params.quads;
+  const int quad = blockIdx.y * blockDim.x + threadIdx.x, first_slot = blockIdx.x * ids.top_k();
   if (quad >= quads) return;
 
   Quad total = {};
-  for (int first = 0; first < ids.top_k; first += AT_ONCE) {
+  for (int first = 0; first < ids.top_k(); first += AT_ONCE) {
     int row[AT_ONCE];
     float weight[AT_ONCE];
     Quad result[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
-      const int slot = first_slot + min(first + i, ids.top_k - 1), place = rows ? rows[slot] : slot;
-      row[i] = (ids.expert_of(slot) >= 0) & (first + i < ids.top_k) ? place : -1;
-      weight[i] = weights[slot];
+      const int slot = first_slot + min(first + i, ids.top_k() - 1), place = params.rows ? params.rows[slot] : slot;
+      row[i] = (ids.expert_of(slot) >= 0) & (first + i < ids.top_k()) ? place : -1;
+      weight[i] = params.weights[slot];
     }
     pdl_wait();
     pdl_launch_dependents();  // only now, when the down projection has left the SMs to it
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++)
-      if (row[i] >= 0) reinterpret_cast<float4&>(result[i]) = __ldcs(results + i64(row[i]) * quads + quad);
+      if (row[i] >= 0) reinterpret_cast<float4&>(result[i]) = __ldcs(params.results + i64(row[i]) * quads + quad);
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++)
 #pragma unroll
       for (int j = 0; j < 4; j++)
         if (row[i] >= 0) total.at[j] = fmaf(weight[i], result[i].at[j], total.at[j]);
   }
-  y[i64(blockIdx.x) * quads + quad] = round_quad<ELEMENT>(total);
+  params.y[i64(blockIdx.x) * quads + quad] = round_quad<typename Traits::Element>(total);
 }
+
+}  // namespace metrale::moe

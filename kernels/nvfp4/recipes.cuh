@@ -4,7 +4,9 @@
 // A recipe has global_scale(amax), and quantize(values, their largest magnitude, global scale),
 // which returns the scale byte and leaves the values in units of codes.
 #pragma once
-#include "nvfp4/formats.cuh"
+#include "nvfp4/block.cuh"
+
+namespace metrale::nvfp4 {
 
 using Values = float[BLOCK];
 
@@ -142,8 +144,7 @@ DEVICE u32 largest_bits(const Values& values) {
   return __float_as_uint(largest);
 }
 
-template <template <class> class Recipe, class Source>
-DEVICE Block quantize_block(const Floats<Source, BLOCK>& source, float global) {
+template <class Recipe, class Source> DEVICE Block quantize_block(const Floats<Source, BLOCK>& source, float global) {
   Values values;
 #pragma unroll
   for (int i = 0; i < BLOCK; i++) values[i] = source.get(i);
@@ -151,15 +152,15 @@ DEVICE Block quantize_block(const Floats<Source, BLOCK>& source, float global) {
   if (largest >= INFINITY_BITS) return {{}, E4M3_NAN};
 
   Block block;
-  block.scale = Recipe<Source>::quantize(values, __uint_as_float(largest), global);
+  block.scale = Recipe::quantize(values, __uint_as_float(largest), global);
 #pragma unroll
   for (int i = 0; i < BLOCK / 2; i++)
-    block.pairs[i] = encode_pair<Recipe<Source>::TIES_DOWN>(values[2 * i], values[2 * i + 1]);
+    block.pairs[i] = encode_pair<Recipe::TIES_DOWN>(values[2 * i], values[2 * i + 1]);
   return block;
 }
 
 // code * scale, which Source holds exactly. That is how activations reach tensor cores that have no FP4.
-template <template <class> class Recipe, class Source>
+template <class Recipe, class Source>
 DEVICE Floats<Source, BLOCK> rounded_block(const Floats<Source, BLOCK>& source, float global) {
   return decode_block<Source>(quantize_block<Recipe>(source, global), [](float scale) { return scale; });
 }
@@ -177,3 +178,5 @@ struct ScaleSource {
     return fmaxf(is_amax ? Recipe::global_scale(given) : given, Recipe::LEAST_GLOBAL_SCALE);
   }
 };
+
+}  // namespace metrale::nvfp4

@@ -1,6 +1,8 @@
-// The two small floats of NVFP4: E2M1 codes and unsigned E4M3 block scales.
+// A block of NVFP4: 16 E2M1 codes, and their unsigned E4M3 scale.
 #pragma once
 #include "formats/e4m3.cuh"
+
+namespace metrale::nvfp4 {
 
 constexpr int BLOCK = 16;  // values that share a scale
 
@@ -60,3 +62,5 @@ template <class Float, class UnitOf> DEVICE Floats<Float, BLOCK> decode_block(co
     values.set_pair(i, code_value(block.pairs[i], 0) * unit, code_value(block.pairs[i], 1) * unit);
   return values;
 }
+
+}  // namespace metrale::nvfp4

@@ -1,11 +1,14 @@
-// From the experts' sums to stored results.
+// The experts' epilogue: global scales, the activation and the store.
 //
 // A lane ends up with the sums of rows g, g + 8, g + 16 and g + 24 of a strip: a quad. The rows of
 // an expert are stored so that a quad is four neighbouring outputs or, if it is gated, the gates of
 // two neighbouring outputs and then their ups. So a lane finishes its quads alone.
 #pragma once
-#include "common/exponential.cuh"
-#include "nvfp4/tiles.cuh"
+#include "decode/elementwise.cuh"
+#include "formats/global_scale.cuh"
+#include "formats/weights/layouts.cuh"
+
+namespace metrale::moe {
 
 constexpr int STRIP_QUADS = STRIP_ROWS / 4;
 using Quad = Vector<float, 4>;
@@ -27,9 +30,14 @@ DEVICE void store_if(u32 wanted, void* place, Quad value) {
                ::"r"(wanted), "l"(place), "f"(value.at[0]), "f"(value.at[1]), "f"(value.at[2]), "f"(value.at[3]));
 }
 
+// What is stored: the scaled sums as they are or rounded, or an activation of them.
 enum Outcome { FLOAT32, ROUNDED, RELU2, SILU };
 
-template <class Half, Outcome OUTCOME, bool IS_GATED> struct QuadOutput {
+template <class Traits> struct ExpertEpilogue {
+  using Half = typename Traits::Element;
+  static constexpr Outcome OUTCOME = Traits::OUTCOME;
+  static constexpr bool IS_GATED = Traits::IS_GATED;
+
   void *y, *gates;     // [row][width]; gates only when they are stored apart
   const Quad* scales;  // the weights' global scales, [expert][quad]; null means 1
   GlobalScale x_scale;
@@ -47,23 +55,24 @@ template <class Half, Outcome OUTCOME, bool IS_GATED> struct QuadOutput {
     return {scales ? scales[i64(expert) * quads + min(quad, quads - 1)] : Quad{1, 1, 1, 1}, x_scale.of_row(0)};
   }
 
-  DEVICE Quad multipliers(const Loaded& loaded, float shrink) const {
+  DEVICE Quad multipliers(const Loaded& loaded) const {
     const GlobalScale weight_scale = {nullptr, 0, divides};
+    constexpr float SHRINK = Traits::Weights::SHRINK;
     Quad factors;
 #pragma unroll
     for (int i = 0; i < 4; i++)
-      factors.at[i] = x_scale.apply(weight_scale.apply(shrink, loaded.weight_scales.at[i]), loaded.x_scale);
+      factors.at[i] = x_scale.apply(weight_scale.apply(SHRINK, loaded.weight_scales.at[i]), loaded.x_scale);
     return factors;
   }
 
-  DEVICE float activate(float z) const {
+  DEVICE float activate(float z, float up = 1.f) const {
     z = min_or_nan(z, clamp);
-    if (OUTCOME == SILU) return z * sigmoid(z);
+    if (OUTCOME == SILU) return decode::swiglu(z, up);
     const float positive = max_or_nan(z, 0.f);
-    return positive * positive;
+    return positive * positive * up;
   }
 
-  DEVICE float swiglu(float gate, float up) const { return activate(gate) * min_or_nan(max_or_nan(up, -clamp), clamp); }
+  DEVICE float gated(float gate, float up) const { return activate(gate, min_or_nan(max_or_nan(up, -clamp), clamp)); }
 
   DEVICE static Quad scaled(const Quad& sums, const Quad& factors) {
     return {sums.at[0] * factors.at[0], sums.at[1] * factors.at[1],
@@ -82,7 +91,7 @@ template <class Half, Outcome OUTCOME, bool IS_GATED> struct QuadOutput {
     };
     if constexpr (OUTCOME == FLOAT32) put(y, result);
     else if constexpr (IS_GATED && OUTCOME == ROUNDED) put(gates, pair(z[0], z[1])), put(y, pair(z[2], z[3]));
-    else if constexpr (IS_GATED) put(y, pair(swiglu(z[0], z[2]), swiglu(z[1], z[3])));
+    else if constexpr (IS_GATED) put(y, pair(gated(z[0], z[2]), gated(z[1], z[3])));
     else if constexpr (OUTCOME == ROUNDED) put(y, round_quad<Half>(result));
     else put(y, round_quad<Half>({activate(z[0]), activate(z[1]), activate(z[2]), activate(z[3])}));
   }
@@ -95,3 +104,5 @@ template <int COUNT> DEVICE Quad add_quads(const Quad* first, int pitch) {
   for (int i = 4; i < 4 * COUNT; i++) total.at[i % 4] += first[i / 4 * pitch].at[i % 4];
   return total;
 }
+
+}  // namespace metrale::moe

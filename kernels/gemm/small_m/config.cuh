@@ -1,0 +1,65 @@
+// What the producers and the consumers of the small-M mainloop share: operands, a tile, and shared memory.
+#pragma once
+#include "formats/weights/interface.cuh"
+#include "ptx/pipeline.cuh"
+
+namespace metrale::gemm {
+
+// When to load, on Hopper. It changes no result. metrale/gemm/small_m.py explains each field.
+struct Timing { int early_stages, prefetched_stages, stages_after_trigger, triggers_at_start; };
+
+struct SmallMOperands {
+  TmaDescriptor x_tma, weights_tma;  // on Hopper
+  const u8 *x, *weights;             // for cp.async
+  int tokens, rows, columns;
+  Timing timing;
+};
+
+// A block's part of a product. Splits of K are whole stages; what a stage holds past the end of K is zeros.
+struct SmallMTile {
+  int split, first_strip, strips, first_token, tokens, first_stage, end_stage;
+  bool reads_weights_once;
+};
+
+// Traits: Element; Weights, a weight format; a tile of TOKENS by STRIPS strips, with K_WARPS warps along K for each
+// strip, and SPLITS blocks along K; and a launch's SHARED_BYTES, for which the pipeline is sized as if they were ROOM.
+// A prologue leaves all RESIDENT_COLUMNS of one token in shared memory, and the pipeline then brings only weights.
+template <class Traits, int RESIDENT_COLUMNS = 0> struct SmallMConfig {
+  using Half = typename Traits::Element;
+  using Weights = typename Traits::Weights;
+  static constexpr int TOKENS = Traits::TOKENS, STRIPS = Traits::STRIPS;
+  static constexpr int K_WARPS = Traits::K_WARPS, SPLITS = Traits::SPLITS, CONSUMERS = STRIPS * K_WARPS;
+  static constexpr int WEIGHT_WARP = CONSUMERS, X_WARP = CONSUMERS + 1, THREADS = (CONSUMERS + 2) * WARP;
+
+  // A stage is one chunk for each warp along K. One token needs no swizzle, and so no alignment of its own.
+  static constexpr int ALIGNMENT = TOKENS == 1 ? Weights::ALIGNMENT : weights::RowMajor::ALIGNMENT;
+  struct alignas(ALIGNMENT) Stage {
+    u8 weights[K_WARPS][STRIPS][STRIP_TILES][Weights::TILE_BYTES];
+    alignas(ALIGNMENT) u8 x[K_WARPS][TOKENS][CHUNK_BYTES];
+  };
+
+  // Partial sums of the tokens that this block finishes, with row g + 8i of a strip at place 4g + i.
+  static constexpr int OWN_TOKENS = ceil_div(TOKENS, SPLITS);
+  using Inbox = float[SPLITS * K_WARPS][STRIPS][OWN_TOKENS][STRIP_ROWS];
+
+  static constexpr bool X_IS_RESIDENT = RESIDENT_COLUMNS > 0;
+  static constexpr int RESIDENT_BYTES = ceil_div(RESIDENT_COLUMNS, K_WARPS * CHUNK) * K_WARPS * CHUNK_BYTES;
+  static_assert(!X_IS_RESIDENT || TOKENS == 1, "only one token needs no swizzle");
+
+  static constexpr int STAGES_THAT_FIT = (Traits::ROOM - sizeof(Inbox) - RESIDENT_BYTES - 1024) / sizeof(Stage);
+  static constexpr int STAGES = STAGES_THAT_FIT < Pipeline::MAX_STAGES ? STAGES_THAT_FIT : Pipeline::MAX_STAGES;
+  static_assert(STAGES >= 1, "the plan's stage does not fit in shared memory");
+
+  struct SharedStorage {
+    Stage stages[STAGES];
+    Inbox inbox;
+    alignas(16) Half resident_x[X_IS_RESIDENT ? RESIDENT_BYTES / sizeof(Half) : 1];
+    Pipeline pipeline;
+    Mbarrier inbox_full;
+    Vector<float, 16> scratch;  // the prologue's
+  };
+  static_assert(__INTADDR__(&static_cast<SharedStorage*>(nullptr)->scratch) + sizeof(SharedStorage::scratch) <=
+                Traits::SHARED_BYTES, "the launch has too little shared memory");
+};
+
+}  // namespace metrale::gemm
