@@ -11,6 +11,7 @@ from ..checkpoints import Checkpoint, OtherFormatError
 from ..checkpoints.layers import is_lookup_table, kind_of, why_unfit
 from ..checkpoints.relative_error import RelativeError, row_slices
 from ..common import arrays
+from ..formats.weights import format_of
 from ..reference.floats import BF16, F32
 from . import graph_microseconds
 
@@ -101,7 +102,7 @@ def check_kind(
     x_on_gpu, on_gpu = arrays.moved(x, device), []
     weight_error, product_error = RelativeError(), RelativeError()
     for name, source in layers.items():
-        twin = source if isinstance(source, nvfp4.Tensor) else nvfp4.quantize(source, recipe=recipe)
+        twin = _quantized_on(None, source, recipe)
         y = gemm.linear(x, twin)
         report.source_bytes += source.nbytes
         report.nvfp4_bytes += twin.nbytes
@@ -131,7 +132,7 @@ def check_kind(
     return report
 
 
-def _quantized_on(device: int, source: Weight, recipe: str) -> nvfp4.Tensor:
-    if isinstance(source, nvfp4.Tensor):
-        return source.to(arrays.device_name(device))
-    return nvfp4.quantize(arrays.moved(source, device), recipe=recipe)
+def _quantized_on(device: int | None, source: Weight, recipe: str) -> nvfp4.Tensor:
+    own = format_of(source)
+    placed = own.moved(source, device)
+    return placed if own.is_quantized else nvfp4.quantize(placed, recipe=recipe)

@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import gemm, nvfp4, reference, runtime
 from ..common.arrays import Array
+from ..formats.weights import format_of
 from ..reference.floats import BF16
 from .timing import graph_microseconds, input_sets
 
@@ -41,7 +42,7 @@ def linear(kind: str, m: int, n: int, k: int) -> Result:
     y = gemm.linear(x, weights[0], **options(kind))
 
     rows, columns = _sample(m), _sample(n)
-    w = weights[0].to("cpu") if isinstance(weights[0], nvfp4.Tensor) else weights[0].get()
+    w = format_of(weights[0]).moved(weights[0], None)
     gpu = runtime.current_gpu()
     twin = reference.gemm.linear(x.get(), w, gpu=gpu, rows=rows, columns=columns, **options(kind))
     require_same(y.get()[np.ix_(rows, columns)], twin)

@@ -1,4 +1,4 @@
-"""Matrix products with NVFP4 or 16-bit weights."""
+"""Matrix products with weights of any format in `metrale.formats.weights`."""
 
 from .api import linear
 

@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import HALVES, Array
+from ..formats.weights import Weight, checked_weight, format_of
 from ..nvfp4 import input_quantization
 from ..nvfp4.tensor import MAX_EXTENT, Tensor
 from ..reference.floats import BF16, F32
@@ -15,7 +16,7 @@ from . import on_gpu
 
 def linear(
     x: Array | Tensor,
-    w: Array | Tensor,
+    w: Weight,
     *,
     bias: Array = None,
     x_recipe: str | None = None,
@@ -34,12 +35,9 @@ def linear(
     dtype: of the result when x is an `nvfp4.Tensor`: BF16 (the default) or FP16.
     """
     x, dtype, device = input_quantization.checked("gemm.linear", x, dtype)
-    if isinstance(w, Tensor):
-        w_device = w._device
-    else:
-        w = arrays.array("gemm.linear: w", w, (BF16,) if dtype == BF16 else HALVES)
-        w_device = arrays.device_of(w)
-    arrays.require_device("gemm.linear: w", w_device, device)
+    w = checked_weight("gemm.linear: w", w, (BF16,) if dtype == BF16 else HALVES)
+    weights = format_of(w)
+    arrays.require_device("gemm.linear: w", weights.device_of(w), device)
     shape = _result_shape(x.shape, w.shape)
     if bias is not None:
         bias = arrays.checked("gemm.linear: bias", bias, (dtype, F32), shape[-1:], device)
@@ -53,7 +51,7 @@ def linear(
         x = x if rule is None else rule.twin(x)
         y = reference.gemm.linear(x, w, bias=bias, dtype=dtype, gpu=runtime.current_gpu())
     else:
-        y = on_gpu.linear(x, w, bias, rule, out, shape, dtype, device)
+        y = on_gpu.linear(x, w, weights, bias, rule, out, shape, dtype, device)
     return arrays.deliver(y, out)
 
 

@@ -1,4 +1,4 @@
-"""A product on a GPU with a decoder's stages in its kernel. The bytes are those of the stages."""
+"""A decoder's projection on a GPU, with the steps around it in its kernel, and the same bytes."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -6,52 +6,69 @@ from typing import NamedTuple
 from .. import runtime
 from ..common import arrays
 from ..common.arrays import Array
-from ..nvfp4.input_quantization import NO_SCALE
-from ..nvfp4.tensor import Tensor
+from ..formats.global_scale import NO_SCALE
+from ..formats.weights import Weight, WeightFormat, format_of
 from ..reference import Gpu
-from ..reference.gemm import FewRows, plan
+from ..reference.gemm import SmallM, plan
+from ..runtime.structs import Struct
 from . import on_gpu
-from .few_rows import Operands, can_hold_x
-from .product import Fusion
+from .fusion import NO_PARAMS, NO_PROLOGUE, Epilogue, Fusion, NormParams, norm_prologue
+from .problem import Output
+from .small_m import allows_prologue
 
 RUN = 16
-"""Rows that an ending pairs up are stored in alternating runs of this length."""
+"""Rows that an epilogue pairs up are stored in alternating runs of this length."""
+
+
+class Norm(NamedTuple):
+    gains: Array
+    """Float32, and no kernel may write them."""
+    eps: float
 
 
 class Abilities(NamedTuple):
-    ends: bool = False
-    """The product is one launch of the few-rows kernel, which can have an ending."""
+    has_epilogue: bool = False
+    """The product is one launch of the small-M kernel."""
     norms: bool = False
 
 
-def abilities(x: Array, w: Array | Tensor) -> Abilities:
+def abilities(x: Array, w: Weight) -> Abilities:
     if (device := arrays.device_of(x)) is None:
         return Abilities()
     n, k = w.shape
-    return _abilities(x.size // k, n, k, isinstance(w, Tensor), runtime.gpu_of(device))
+    return _abilities(x.size // k, n, k, format_of(w), runtime.gpu_of(device))
 
 
 @lru_cache(maxsize=4096)
-def _abilities(m: int, n: int, k: int, is_nvfp4: bool, gpu: Gpu) -> Abilities:
+def _abilities(m: int, n: int, k: int, weights: WeightFormat, gpu: Gpu) -> Abilities:
     if k % on_gpu.ROW_ALIGNMENT or not 0 < m <= on_gpu.MOST_TOKENS:
         return Abilities()
-    cut = plan(m, n, k, nvfp4=is_nvfp4, gpu=gpu)
-    return Abilities(isinstance(cut, FewRows), can_hold_x(m, n, k, cut, gpu))
+    chosen = plan(m, n, k, weights=weights.twin, gpu=gpu)
+    return Abilities(isinstance(chosen, SmallM), allows_prologue(m, n, k, chosen, gpu))
 
 
 def linear(
-    x: Array, w: Array | Tensor, bias: Array, fusion: Fusion, operands: Operands, out: Array = None
+    x: Array,
+    w: Weight,
+    bias: Array,
+    norm: Norm | None,
+    epilogue: Epilogue,
+    params: Struct = NO_PARAMS,
+    source: Array = None,
+    out: Array = None,
 ) -> Array:
     """The arguments are checked, `bias` is dense float32, and the `abilities` allow the fusion.
 
-    The ending APPENDED fills only the start of the result, with the queries.
+    `params` are the epilogue's, and `source` is any array that it reads.
     """
-    (n, k), device, x = w.shape, x.data.device_id, arrays.dense(x)
-    plain_w, weights, w_scale, weight_dtype = on_gpu.weight_fields(w)
-    shape = *x.shape[:-1], n // 2 if fusion.ending == "GATED" else n
-    y = arrays.destination(out, shape, x.dtype, device, x, plain_w, operands.residual)
+    (n, k), device, x, weights = w.shape, x.data.device_id, arrays.dense(x), format_of(w)
+    dense_w, address, w_scale = weights.operand(w)
+    shape = *x.shape[:-1], n // epilogue.rows_per_result
+    y = arrays.destination(out, shape, x.dtype, device, x, dense_w, source)
     m, gpu = x.size // k, runtime.gpu_of(device)
-    multiply = on_gpu.prepare(m, m, n, k, x.dtype, weight_dtype, device, gpu, fusion)
-    output = y.data.ptr, *w_scale, *NO_SCALE, arrays.address(bias), True
-    multiply(x.data.ptr, weights, output, operands.fields())
+    fusion = Fusion(norm_prologue(k) if norm else NO_PROLOGUE, epilogue, is_in_decoder=True)
+    multiply = on_gpu.prepare(m, m, n, k, x.dtype, weights, device, gpu, fusion)
+    output = Output(y.data.ptr, w_scale, NO_SCALE, arrays.address(bias), True)
+    norm_params = NormParams(norm.gains.data.ptr, norm.eps) if norm else NO_PARAMS
+    multiply(x.data.ptr, address, output, norm_params, params)
     return arrays.deliver(y, out)

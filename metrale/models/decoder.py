@@ -14,7 +14,7 @@ from ..common import arrays
 from ..common.arrays import INT32, Array
 from ..common.display import Summarized, Summary, size_text
 from ..common.interop import view_of
-from ..nvfp4.tensor import shared_recipe
+from ..formats.weights import shared_recipe
 from ..reference.floats import F32
 from . import finite
 from .config import Config

@@ -7,14 +7,14 @@ import numpy as np
 
 from .. import reference
 from ..common import arrays
-from ..common.arrays import HALVES, Device
+from ..common.arrays import Device
 from ..common.display import Summarized, Summary
-from ..nvfp4.tensor import MAX_EXTENT, Tensor, code_and_scale_bytes, frozen_copy, shared_recipe
-from ..reference.floats import BF16
-from ..reference.gemm.plans import STRIP_ROWS
+from ..formats.weights import TENSOR_TYPES, Weight, checked_weight, format_of, shared_recipe
+from ..nvfp4.tensor import MAX_EXTENT
+from ..reference.formats.weights.interface import STRIP_ROWS
 from ..reference.moe.plans import Sizes
 from ..reference.moe.twin import ACTIVATIONS
-from .stack import Stack, Weight
+from .stack import Stack
 
 MAX_EXPERTS = 4096
 MAX_WIDTH = 1 << 24
@@ -57,28 +57,35 @@ class Experts(Summarized):
         _require_alike(ups, downs, gates)
         if layer_size is not None:
             layer_size = arrays.integer("moe.Experts: layer_size", layer_size, len(ups), 1 << 31)
-        if (device := _device_of(ups[0])) is None:
-            ups, downs = (list(map(frozen_copy, side)) for side in (ups, downs))
-            gates = gates and list(map(frozen_copy, gates))
+        weights = format_of(ups[0])
+        if (device := weights.device_of(ups[0])) is None:
+            ups, downs = (list(map(weights.frozen_copy, side)) for side in (ups, downs))
+            gates = gates and list(map(weights.frozen_copy, gates))
         options = activation or "", clamp, first_id, layer_size
         layer = reference.moe.Experts(ups, downs, gates, *options)
         if max(layer.sizes.up_strips, layer.sizes.down_strips) * STRIP_ROWS * len(ups) > MAX_EXTENT:
             raise ValueError(f"moe.Experts: a projection has more than {MAX_EXTENT} rows in all")
         self._place(layer, device)
 
-    def _place(self, layer: reference.moe.Experts, device: Device) -> "Experts":
+    @classmethod
+    def of_twin(cls, layer: reference.moe.Experts, device: Device) -> "Experts":
+        """Checks nothing, and on the host copies nothing."""
+        experts = object.__new__(cls)
+        experts._place(layer, device)
+        return experts
+
+    def _place(self, layer: reference.moe.Experts, device: Device) -> None:
         sizes = self._sizes = layer.sizes
-        self._device = device
+        self.device_index, self.format = device, format_of(layer.up[0])
         self._options = layer.activation, layer.clamp, layer.first_id, layer.layer_size
-        self._dtype = None if sizes.is_nvfp4 else layer.up[0].dtype
         self._recipe = shared_recipe([*layer.up, *layer.down, *(layer.gate or [])])
         if device is None:
-            self._layer = layer
+            self.twin = layer
         else:
-            sides = [layer.up] if layer.gate is None else [layer.gate, layer.up]
-            self._up = Stack(sides, sizes.up_strips, sizes.padded_hidden, device)
-            self._down = Stack([layer.down], sizes.down_strips, sizes.padded_intermediate, device)
-        return self
+            ups = [layer.up] if layer.gate is None else [layer.gate, layer.up]
+            downs = [layer.down]
+            self.up_stack = Stack(ups, sizes.up_strips, sizes.padded_hidden, device)
+            self.down_stack = Stack(downs, sizes.down_strips, sizes.padded_intermediate, device)
 
     @property
     def sizes(self) -> Sizes:
@@ -102,38 +109,40 @@ class Experts(Summarized):
 
     @property
     def device(self) -> str:
-        return arrays.device_name(self._device)
+        return arrays.device_name(self.device_index)
 
     @property
     def up(self) -> list[Weight]:
-        return list(self._layer.up) if self._device is None else self._up.side(-1)
+        return (
+            list(self.twin.up)
+            if self.device_index is None
+            else self.up_stack.side(self._sizes.is_gated)
+        )
 
     @property
     def down(self) -> list[Weight]:
-        return list(self._layer.down) if self._device is None else self._down.side(0)
+        return list(self.twin.down) if self.device_index is None else self.down_stack.side(0)
 
     @property
     def gate(self) -> list[Weight] | None:
         if not self._sizes.is_gated:
             return None
-        return list(self._layer.gate or []) if self._device is None else self._up.side(0)
+        return list(self.twin.gate or []) if self.device_index is None else self.up_stack.side(0)
 
     @property
     def nbytes(self) -> int:
-        if self._device is None:
+        if self.device_index is None:
             return sum(matrix.nbytes for matrix in (*self.up, *self.down, *(self.gate or [])))
-        return self._up.nbytes + self._down.nbytes
+        return self.up_stack.storage.nbytes + self.down_stack.storage.nbytes
 
     def to(self, device: str) -> "Experts":
         """The experts on "cpu", "cuda" or "cuda:<index>"; these if they are there already."""
         target = arrays.parse_device("Experts.to: device", device)
-        return self if target == self._device else _placed(self._on_host(), target)
+        return self if target == self.device_index else self.of_twin(self._on_host(), target)
 
     def _on_host(self) -> reference.moe.Experts:
         def host(matrices: list[Weight]) -> list[Weight]:
-            return [
-                m.to("cpu") if isinstance(m, Tensor) else arrays.moved(m, None) for m in matrices
-            ]
+            return [self.format.moved(matrix, None) for matrix in matrices]
 
         up, down = host(self.up), host(self.down)
         return reference.moe.Experts(up, down, host(self.gate or []) or None, *self._options)
@@ -142,7 +151,7 @@ class Experts(Summarized):
         return self._sizes.experts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _placed, (self._on_host(), self._device)
+        return _placed, (self._on_host(), self.device_index)
 
     def _summary(self) -> Summary:
         sizes, is_shard = self._sizes, bool(self.first_id) or self.layer_size != len(self)
@@ -155,27 +164,25 @@ class Experts(Summarized):
             "gated": sizes.is_gated,
             "activation": self.activation,
             "clamp": self.clamp,
-            "weights": "nvfp4" if self._dtype is None else self._dtype.name,
+            "weights": self.format.name,
             "recipe": self._recipe,
             "device": self.device,
         }
-        values = len(self) * (2 + sizes.is_gated) * sizes.hidden * sizes.intermediate
-        memory = code_and_scale_bytes(values) if sizes.is_nvfp4 else {"weights": 2 * values}
-        rest = "global scales and padding" if sizes.is_nvfp4 else "padding"
-        memory[rest] = self.nbytes - sum(memory.values())
-        return Summary("moe.Experts", fields, values, memory)
+        memory = self.format.memory(sizes.values, self.nbytes)
+        return Summary("moe.Experts", fields, sizes.values, memory)
 
-    def _require_fit(self, operation: str, dtype: np.dtype, device: Device) -> None:
-        arrays.require_device(f"{operation}: experts", self._device, device)
-        if self._dtype is not None and self._dtype not in (dtype, BF16):
+    def require_fit(self, operation: str, dtype: np.dtype, device: Device) -> None:
+        arrays.require_device(f"{operation}: experts", self.device_index, device)
+        if not self.format.accepts(dtype):
             raise TypeError(
-                f"{operation}: the experts are {self._dtype}, so x must be too; "
+                f"{operation}: the experts are {self.format.name}, so x must be too; "
                 "with an NVFP4 x, give that as dtype"
             )
 
 
 def _placed(layer: reference.moe.Experts, device: Device) -> Experts:
-    return object.__new__(Experts)._place(layer, device)
+    """Pickles name this function."""
+    return Experts.of_twin(layer, device)
 
 
 def require_experts(operation: str, value: object) -> None:
@@ -185,30 +192,15 @@ def require_experts(operation: str, value: object) -> None:
 
 
 def _matrices(name: str, given: Iterable[Weight]) -> list[Weight]:
-    if not isinstance(given, Iterable | Tensor):
+    if not isinstance(given, (Iterable, *TENSOR_TYPES)):
         kind = arrays.type_name(given)
         raise TypeError(f"moe.Experts: {name} is a {kind}; it must hold a matrix for each expert")
-    matrices = [
-        matrix
-        if isinstance(matrix, Tensor)
-        else arrays.array(f"moe.Experts: {name}[{index}]", matrix, HALVES)
-        for index, matrix in enumerate(given)
-    ]
+    matrices = [checked_weight(f"moe.Experts: {name}[{i}]", each) for i, each in enumerate(given)]
     if not 1 <= len(matrices) <= MAX_EXPERTS:
         raise ValueError(
             f"moe.Experts: {name} has {len(matrices)} experts; it needs 1 to {MAX_EXPERTS}"
         )
     return matrices
-
-
-def _device_of(matrix: Weight) -> Device:
-    return matrix._device if isinstance(matrix, Tensor) else arrays.device_of(matrix)
-
-
-def _format_of(matrix: Weight) -> str:
-    if isinstance(matrix, Tensor):
-        return f"NVFP4 with a global scale that {'divides' if matrix.divides else 'multiplies'}"
-    return matrix.dtype.name
 
 
 def _require_alike(up: list[Weight], down: list[Weight], gate: list[Weight] | None) -> None:
@@ -217,12 +209,13 @@ def _require_alike(up: list[Weight], down: list[Weight], gate: list[Weight] | No
         raise ValueError(
             f"moe.Experts: up[0] has shape {first.shape}; it must be (I, H), each from 1 to 2^24"
         )
+    device, kind = format_of(first).device_of(first), format_of(first).describe(first)
     for side, matrices in {"up": up, "down": down, "gate": gate or up}.items():
         if len(matrices) != len(up):
             raise ValueError(f"moe.Experts: {side} has {len(matrices)} experts, and up {len(up)}")
         for index, matrix in enumerate(matrices):
-            name = f"moe.Experts: {side}[{index}]"
-            arrays.require_device(name, _device_of(matrix), _device_of(first))
+            name, own = f"moe.Experts: {side}[{index}]", format_of(matrix)
+            arrays.require_device(name, own.device_of(matrix), device)
             arrays.require_shape(name, matrix.shape, first.shape[:: -1 if side == "down" else 1])
-            if _format_of(matrix) != _format_of(first):
-                raise TypeError(f"{name} is {_format_of(matrix)}, but up[0] is {_format_of(first)}")
+            if own.describe(matrix) != kind:
+                raise TypeError(f"{name} is {own.describe(matrix)}, but up[0] is {kind}")

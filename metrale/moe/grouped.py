@@ -11,9 +11,10 @@ from ..nvfp4 import input_quantization
 from ..nvfp4.quantization import Rule, twin_options
 from ..nvfp4.tensor import Tensor
 from ..reference.moe import plans
-from . import kernels
+from . import slots
 from .experts import Experts, require_experts
-from .kernels import Rows, Site
+from .grouped_gemm import Rows, epilogue_for, project
+from .slots import Site
 
 MAX_ROWS = 1 << 24
 
@@ -47,7 +48,7 @@ def grouped_up(
         raise ValueError("moe.grouped_up: out must be a pair, with None for a gate that is absent")
     gate_out, up_out = (call.checked_out(part) for part in out)
     if call.device is None:
-        given = call.x, experts._layer, call.offsets
+        given = call.x, experts.twin, call.offsets
         gate, up = reference.moe.grouped_up(
             *given, token_ids=call.token_ids, **call.twin_options(rule)
         )
@@ -73,7 +74,7 @@ def grouped_down(
     rule, out = call.rule(x_recipe, x_amax, x_global_scale), call.checked_out(out)
     if call.device is None:
         y = reference.moe.grouped_down(
-            call.x, experts._layer, call.offsets, **call.twin_options(rule)
+            call.x, experts.twin, call.offsets, **call.twin_options(rule)
         )
     else:
         (y,) = call.on_gpu(rule, call.device)
@@ -97,7 +98,7 @@ class _Call:
         self.name, self.experts, self.is_up = name, experts, is_up
         self.x, self.dtype, self.device = input_quantization.checked(name, x, dtype)
         require_experts(name, experts)
-        experts._require_fit(name, self.dtype, self.device)
+        experts.require_fit(name, self.dtype, self.device)
         sizes = experts.sizes
         k, self.n = (sizes.hidden, sizes.intermediate)[:: 1 if is_up else -1]
         if self.x.shape[1:] != (k,):
@@ -133,20 +134,23 @@ class _Call:
         """A result for each side of the stack."""
         sizes, site = self.experts.sizes, Site(self.dtype, device, runtime.gpu_of(device))
         if self.is_up:
-            stack, width, cut_for = self.experts._up, sizes.padded_intermediate, plans.up_cut
+            stack, width, plan_for = self.experts.up_stack, sizes.padded_intermediate, plans.up_plan
         else:
-            stack, width, cut_for = self.experts._down, sizes.padded_hidden, plans.down_cut
-        ys = [arrays.zeros((self.rows, width), self.dtype, device) for _ in range(stack.side_count)]
+            stack, width, plan_for = self.experts.down_stack, sizes.padded_hidden, plans.down_plan
+        ys = [
+            arrays.zeros((self.rows, width), self.dtype, device)
+            for _ in range(1 + stack.projection.is_gated)
+        ]
         if self.rows and len(self.x):
-            x = self.x if isinstance(self.x, Tensor) else arrays.widened(self.x, stack.columns)
+            x, _ = input_quantization.dense(self.x, stack.projection.columns)
             whole = input_quantization.slabs(x, rule, len(x), len(x), self.dtype, device)
             _, matrix, scale = next(whole)  # the generator owns the scale's memory
-            cut = cut_for(self.rows, sizes, site.gpu)
+            plan = plan_for(self.rows, sizes, site.gpu)
             token_ids = None if self.token_ids is None else arrays.dense(self.token_ids)
-            groups = kernels.new_groups(site, self.rows, sizes, cut)
-            kernels.make_groups(site, arrays.dense(self.offsets), groups, cut, ys)
-            fields = kernels.output(stack, ys[-1].data.ptr, width, scale, gates=ys[0].data.ptr)
-            kernels.project(site, cut, "ROUNDED", stack, matrix, Rows(groups, token_ids), fields)
+            groups = slots.new_groups(site, self.rows, sizes, plan)
+            slots.list_groups(site, arrays.dense(self.offsets), groups, plan, ys)
+            epilogue = epilogue_for(stack, ys[-1].data.ptr, width, scale, gates=ys[0].data.ptr)
+            project(site, plan, "ROUNDED", stack, matrix, Rows(groups, token_ids), epilogue)
         return [arrays.narrowed(y, self.n) for y in ys]
 
 

@@ -1,4 +1,4 @@
-"""The whole layer: up, activation, down and the weighted sum."""
+"""The whole layer: up with its activation, down and the weighted sum, chained by PDL."""
 
 import math
 
@@ -7,16 +7,17 @@ from numpy.typing import DTypeLike
 from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import FLOATS, INDEX_TYPES, INT32, Array
+from ..formats.global_scale import NO_SCALE, GlobalScale
 from ..nvfp4 import input_quantization
-from ..nvfp4.input_quantization import NO_SCALE, Scale
 from ..nvfp4.quantization import Rule, twin_options
 from ..nvfp4.tensor import MAX_EXTENT, Tensor
 from ..reference.floats import F32
 from ..reference.moe import Plan, Sorted
-from . import kernels
+from . import slots
 from .experts import Experts, require_experts
-from .kernels import Rows, Site
+from .grouped_gemm import Rows, epilogue_for, project
 from .routing import MAX_TOP_K
+from .slots import Site, Slots
 
 
 def plan(tokens: int, top_k: int, experts: Experts) -> Plan:
@@ -24,7 +25,8 @@ def plan(tokens: int, top_k: int, experts: Experts) -> Plan:
     require_experts("moe.plan", experts)
     tokens = arrays.integer("moe.plan: tokens", tokens, 1, MAX_EXTENT)
     top_k = arrays.integer("moe.plan: top_k", top_k, 1, MAX_TOP_K)
-    gpu = runtime.current_gpu() if experts._device is None else runtime.gpu_of(experts._device)
+    device = experts.device_index
+    gpu = runtime.current_gpu() if device is None else runtime.gpu_of(device)
     return reference.moe.plan(tokens, top_k, experts.sizes, gpu=gpu)
 
 
@@ -54,7 +56,7 @@ def forward(
     name = "moe.forward"
     x, dtype, device = input_quantization.checked(name, x, dtype)
     require_experts(name, experts)
-    experts._require_fit(name, dtype, device)
+    experts.require_fit(name, dtype, device)
     sizes = experts.sizes
     arrays.require_shape(f"{name}: x", x.shape, (*x.shape[:-1], sizes.hidden))
     ids = arrays.array("moe.forward: expert_ids", expert_ids, INDEX_TYPES, 1)
@@ -85,7 +87,7 @@ def forward(
     if device is None:
         options = twin_options(x_rule, "x_") | twin_options(middle_rule, "intermediate_")
         gpu = runtime.current_gpu()
-        y = reference.moe.forward(x, experts._layer, ids, weights, dtype=dtype, gpu=gpu, **options)
+        y = reference.moe.forward(x, experts.twin, ids, weights, dtype=dtype, gpu=gpu, **options)
     elif ids.size == 0:
         y = arrays.zeros(x.shape, dtype, device)
     else:
@@ -108,16 +110,14 @@ def _on_gpu(
     tokens, is_padded = ids.size // top_k, sizes.padded_hidden != sizes.hidden
     ids = arrays.dense(ids)
     weights = arrays.dense(arrays.float32s("moe.forward: weights", weights, site.device))
-    plain_x = None
-    if not isinstance(x, Tensor):
-        x = plain_x = arrays.widened(x, sizes.padded_hidden)
+    x, plain_x = input_quantization.dense(x, sizes.padded_hidden)
     y = arrays.destination(
         None if is_padded else out, x.shape, site.dtype, site.device, plain_x, ids, weights
     )
 
-    cuts = reference.moe.plan(tokens, top_k, sizes, gpu=site.gpu)
+    chosen = reference.moe.plan(tokens, top_k, sizes, gpu=site.gpu)
     for first, slab, scale in input_quantization.slabs(
-        x, x_rule, tokens, cuts.slab_tokens, site.dtype, site.device
+        x, x_rule, tokens, chosen.slab_tokens, site.dtype, site.device
     ):
         own_ids = (
             ids if len(slab) == tokens else ids.reshape(tokens, top_k)[first : first + len(slab)]
@@ -126,51 +126,52 @@ def _on_gpu(
             weights.data.ptr + 4 * first * top_k,
             y.data.ptr + 2 * first * sizes.padded_hidden,
         )
-        _run_slab(site, cuts, experts, slab, scale, own_ids, middle_rule, *addresses)
+        _run_slab(site, chosen, experts, slab, scale, own_ids, middle_rule, *addresses)
     return arrays.narrowed(y, sizes.hidden)
 
 
 def _run_slab(
     site: Site,
-    cuts: Plan,
+    chosen: Plan,
     experts: Experts,
     x: Array,
-    x_scale: Scale,
+    x_scale: GlobalScale,
     ids: Array,
     middle_rule: Rule | None,
     weights: int,
     y: int,
 ) -> None:
     """`weights` and `y` are addresses."""
-    sizes, slots, device = experts.sizes, ids.size, site.device
+    sizes, count, device = experts.sizes, ids.size, site.device
     hidden, intermediate = sizes.padded_hidden, sizes.padded_intermediate
-    id_fields = kernels.expert_ids(ids, experts.first_id, sizes.experts)
-    groups = token_ids = rows = None
-    if cuts.sorts:
-        lengths = {"offsets": sizes.experts + 1, "token ids": slots, "sorted rows": slots}
+    choices = Slots.of(ids, experts.first_id, sizes.experts)
+    if chosen.sorts:
+        lengths = {"offsets": sizes.experts + 1, "token ids": count, "sorted rows": count}
         order = Sorted(
             *(runtime.empty((n,), INT32, device, workspace=use) for use, n in lengths.items())
         )
         _, token_ids, rows = order
-        groups = kernels.new_groups(site, slots, sizes, cuts.up)
-        kernels.sort(site, id_fields, order, groups, cuts.up)
+        groups, unsorted = slots.new_groups(site, count, sizes, chosen.up), None
+        slots.sort(site, choices, order, groups, chosen.up)
+    else:
+        groups, token_ids, rows, unsorted = None, None, None, choices
 
-    middle = runtime.empty((slots, intermediate), site.dtype, device, workspace="intermediate")
+    middle = runtime.empty((count, intermediate), site.dtype, device, workspace="intermediate")
     if middle_rule is not None:
         # The rows of unused slots are quantised too, and must not set the scale.
         arrays.clear(middle)
-    fields = kernels.output(experts._up, middle.data.ptr, intermediate, x_scale, experts.clamp)
-    up_rows = Rows(groups, token_ids, id_fields, x_is_by_token=True)
-    outcome = experts.activation.upper()
-    kernels.project(site, cuts.up, outcome, experts._up, x, up_rows, fields)
+    up, down = experts.up_stack, experts.down_stack
+    epilogue = epilogue_for(up, middle.data.ptr, intermediate, x_scale, experts.clamp)
+    up_rows = Rows(groups, token_ids, unsorted, x_is_by_token=True)
+    project(site, chosen.up, experts.activation.upper(), up, x, up_rows, epilogue)
     scale = NO_SCALE
     if middle_rule is not None:
         global_scale = runtime.empty((), F32, device)
-        middle_rule.settled_for(middle).round_values(middle, middle, global_scale)
-        scale = global_scale.data.ptr, 0, middle_rule.divides
+        middle_rule.settled_for(middle).quantize_input(middle, middle, global_scale)
+        scale = GlobalScale(global_scale.data.ptr, divides=middle_rule.divides)
 
-    results = runtime.empty((slots, hidden), F32, device, workspace="expert results")
-    fields = kernels.output(experts._down, results.data.ptr, hidden, scale)
-    down_rows = Rows(groups, None, id_fields, routing_is_earlier=True)
-    kernels.project(site, cuts.down, "FLOAT32", experts._down, middle, down_rows, fields)
-    kernels.weighted_sum(site, results, id_fields, weights, rows, y)
+    results = runtime.empty((count, hidden), F32, device, workspace="expert results")
+    epilogue = epilogue_for(down, results.data.ptr, hidden, scale)
+    down_rows = Rows(groups, None, unsorted, routing_is_earlier=True)
+    project(site, chosen.down, "FLOAT32", down, middle, down_rows, epilogue)
+    slots.weighted_sum(site, results, choices, weights, rows, y)

@@ -7,17 +7,40 @@ import numpy as np
 
 from .. import reference, runtime
 from ..common import arrays
-from ..common.arrays import FLOATS, INDEX_TYPES, INT32, KERNEL_TYPE, Array
+from ..common.arrays import FLOATS, INDEX_TYPES, INT32, Array
 from ..nvfp4.tensor import MAX_EXTENT
 from ..reference import Gpu
 from ..reference.floats import BF16, F32
 from ..reference.moe import Sorted
 from ..reference.moe.routing import SCORINGS
-from . import kernels
+from ..runtime import Kernel, Launch
+from ..runtime.structs import I32, Float, Pointer, Struct
+from . import slots
 from .experts import MAX_EXPERTS
 
 MAX_TOP_K = 64
 MAX_SORTED_SLOTS = 1 << 24
+
+
+class Router(Struct):
+    bias: Pointer
+    experts: I32
+    top_k: I32
+    groups: I32
+    kept_groups: I32
+    normalizes: I32
+    scoring: I32
+    scale: Float
+
+
+class RouteParams(Struct):
+    logits: Pointer
+    expert_ids: Pointer
+    weights: Pointer
+    router: Router
+
+
+ROUTE = Kernel("moe/route.cu", "moe::route_tokens", RouteParams)
 
 
 def route(
@@ -96,22 +119,16 @@ def route(
             launch = _launch(
                 math.prod(shape[:-1]), experts, logits.dtype, device, runtime.gpu_of(device)
             )
-            router = experts, top_k, groups, kept, bool(normalize), SCORINGS.index(scoring), scale
-            launch(
-                logits.data.ptr,
-                ids.data.ptr,
-                weights.data.ptr,
-                arrays.address(bias),
-                *router,
-            )
+            weighing = bool(normalize), SCORINGS.index(scoring), scale
+            router = Router(arrays.address(bias), experts, top_k, groups, kept, *weighing)
+            launch(RouteParams(logits.data.ptr, ids.data.ptr, weights.data.ptr, router))
     return arrays.deliver(ids, ids_out), arrays.deliver(weights, weights_out)
 
 
 @lru_cache(maxsize=4096)
-def _launch(tokens: int, experts: int, dtype: np.dtype, device: int, gpu: Gpu) -> runtime.Launch:
-    defines = {"ELEMENT": KERNEL_TYPE[dtype], "HOPPER": int(gpu.is_hopper)}
-    kernel = runtime.kernel("moe/route.cu", "route", "P P P P6if", device, **defines)
-    return runtime.Launch(kernel, tokens, 32, shared_bytes=12 * experts, dependent=True)
+def _launch(tokens: int, experts: int, dtype: np.dtype, device: int, gpu: Gpu) -> Launch:
+    variant = ROUTE.variant(gpu, Element=dtype)
+    return Launch(variant, device, tokens, 32, shared_bytes=12 * experts, pdl=True)
 
 
 def sort(expert_ids: Array, experts: int, *, first_id: int = 0) -> Sorted:
@@ -130,6 +147,6 @@ def sort(expert_ids: Array, experts: int, *, first_id: int = 0) -> Sorted:
     result = Sorted(
         *(runtime.empty(shape, INT32, device) for shape in [(experts + 1,), (ids.size,), ids.shape])
     )
-    site = kernels.Site(BF16, device, runtime.gpu_of(device))
-    kernels.sort(site, kernels.expert_ids(ids, first_id, experts), result)
+    site = slots.Site(BF16, device, runtime.gpu_of(device))
+    slots.sort(site, slots.Slots.of(ids, first_id, experts), result)
     return result

@@ -8,13 +8,10 @@ from numpy.typing import DTypeLike
 from .. import runtime
 from ..common import arrays
 from ..common.arrays import HALVES, Array, Device
+from ..formats.global_scale import NO_SCALE, GlobalScale
 from ..reference.floats import BF16, F32
 from .quantization import Rule, checked_rule
 from .tensor import Tensor, require_blocks
-
-Scale = tuple[int, int, int]
-"""The fields of the kernels' GlobalScale."""
-NO_SCALE: Scale = (0, 0, 0)
 
 
 def checked(operation: str, x: object, dtype: DTypeLike | None) -> tuple[Array, np.dtype, Device]:
@@ -23,7 +20,7 @@ def checked(operation: str, x: object, dtype: DTypeLike | None) -> tuple[Array, 
         if x.global_scale.ndim:
             raise ValueError(f"{operation}: x has a global scale for each row; it must have one")
         chosen = BF16 if dtype is None else dtype
-        return x, arrays.checked_dtype(f"{operation}: dtype", chosen, HALVES), x._device
+        return x, arrays.checked_dtype(f"{operation}: dtype", chosen, HALVES), x.device_index
     found = arrays.array(f"{operation}: x", x, HALVES, 1)
     if dtype is not None:
         arrays.checked_dtype(f"{operation}: dtype", dtype, (found.dtype,))
@@ -53,9 +50,17 @@ def shape_if_plain(x: Array | Tensor) -> tuple[int, ...] | None:
     return None if isinstance(x, Tensor) else x.shape
 
 
+def dense(x: Array | Tensor, columns: int) -> tuple[Array | Tensor, Array]:
+    """x with rows of this length, as kernels read it; and the same again, unless it is NVFP4."""
+    if isinstance(x, Tensor):
+        return x, None
+    x = arrays.widened(x, columns)
+    return x, x
+
+
 def slabs(
     x: Array | Tensor, rule: Rule | None, m: int, size: int, dtype: np.dtype, device: int
-) -> Iterator[tuple[int, Array, Scale]]:
+) -> Iterator[tuple[int, Array, GlobalScale]]:
     """The m tokens of a dense x in runs of `size`, as the tensor cores need them.
 
     Yields the first token's index, a 16-bit matrix, and its global scale.
@@ -73,9 +78,9 @@ def slabs(
     for first in range(0, m, size):
         slab = workspace if first + size <= m else workspace[: m - first]
         if isinstance(x, Tensor):
-            x._storage.dequantize(first, first + len(slab), NO_SCALE, slab)
-            yield first, slab, x._global_scale_argument
+            x.storage.dequantize(first, first + len(slab), NO_SCALE, slab)
+            yield first, slab, x.scale_argument
         elif rule is not None:
             source = x if size == m else x.reshape(m, k)[first : first + size]
-            rule.round_values(source, slab, global_scale)
-            yield first, slab, (global_scale.data.ptr, 0, rule.divides)
+            rule.quantize_input(source, slab, global_scale)
+            yield first, slab, GlobalScale(global_scale.data.ptr, divides=rule.divides)

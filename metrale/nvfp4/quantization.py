@@ -1,5 +1,6 @@
 """Floats to NVFP4."""
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -7,17 +8,53 @@ import numpy as np
 
 from .. import reference, runtime
 from ..common import arrays
-from ..common.arrays import FLOATS, KERNEL_TYPE, Array, Device
+from ..common.arrays import FLOATS, Array, Device
 from ..reference.floats import F32
 from ..reference.gpu import Gpu, ceil_div
 from ..reference.nvfp4 import BLOCK
-from .tensor import Tensor, allocate, from_parts, require_blocks, require_tensor
+from ..runtime import Kernel, Launch
+from ..runtime.structs import I32, I64, Float, Pointer, Struct
+from .tensor import Tensor, from_parts, require_blocks, require_tensor
+from .tiles import Tiles
 
 RECIPES = tuple(reference.nvfp4.RECIPES)
 
-_PARAMETERS = {"find_amax": "P P q", "quantize": "P P P Pfi q i", "round_values": "P P P Pfi q"}
 _THREADS = 256
 _AMAX_BLOCKS_PER_SM = 8
+
+
+class ScaleSource(Struct):
+    on_device: Pointer
+    from_host: Float
+    is_amax: I32
+
+
+class AmaxParams(Struct):
+    x: Pointer
+    amax: Pointer
+    blocks: I64
+
+
+class QuantizeParams(Struct):
+    x: Pointer
+    tiles: Pointer
+    global_scale: Pointer
+    source: ScaleSource
+    rows: I64
+    columns: I32
+
+
+class InputParams(Struct):
+    x: Pointer
+    rounded: Pointer
+    global_scale: Pointer
+    source: ScaleSource
+    blocks: I64
+
+
+AMAX = Kernel("nvfp4/quantize.cu", "nvfp4::find_amax", AmaxParams)
+QUANTIZE = Kernel("nvfp4/quantize.cu", "nvfp4::quantize_tiles", QuantizeParams)
+QUANTIZE_INPUT = Kernel("nvfp4/quantize.cu", "nvfp4::quantize_input", InputParams)
 
 
 def quantize(
@@ -48,17 +85,19 @@ def quantize(
         if out is None:
             return from_parts(twin.codes, twin.scales, twin.global_scale, twin.divides, recipe)
         out.codes[...], out.scales[...] = twin.codes, twin.scales
-        out.global_scale[...], out._recipe = twin.global_scale, recipe
+        out.global_scale[...], out.recipe = twin.global_scale, recipe
         return out
 
     x = arrays.dense(x)
     rule = rule.settled_for(x)
     if out is None:
-        out = allocate(x.shape, device, rule.divides)
-    tiles, out._recipe = out._storage, recipe
-    launch = rule.launch("quantize", x, tiles.threads(0, tiles.rows) // 2)  # two tiles to a warp
+        global_scale = runtime.empty((), F32, device)
+        tiles = Tiles(math.prod(x.shape[:-1]), x.shape[-1], device)
+        out = Tensor.of_storage(x.shape, tiles, global_scale, rule.divides)
+    tiles, out.recipe = out.storage, recipe
+    launch = rule.launch(QUANTIZE, x, tiles.threads(0, tiles.rows) // 2)  # two tiles to a warp
     pointers = x.data.ptr, tiles.pointer, out.global_scale.data.ptr
-    launch(*pointers, *rule.scale_source(), tiles.rows, tiles.columns)
+    launch(QuantizeParams(*pointers, rule.scale_source(), tiles.rows, tiles.columns))
     tiles.publish()
     return out
 
@@ -76,10 +115,6 @@ class Rule(NamedTuple):
         return reference.nvfp4.RECIPES[self.recipe].divides
 
     @property
-    def kernel_name(self) -> str:
-        return reference.nvfp4.RECIPES[self.recipe].__name__
-
-    @property
     def on_device(self) -> Array:
         """The number if a kernel will read it, or None."""
         return None if self.number is None or arrays.device_of(self.number) is None else self.number
@@ -94,25 +129,29 @@ class Rule(NamedTuple):
         device = x.data.device_id
         amax = arrays.zeros((), F32, device)
         most = runtime.gpu_of(device).sms * _AMAX_BLOCKS_PER_SM * _THREADS
-        launch = self.launch("find_amax", x, min(most, x.size // BLOCK))
-        launch(x.data.ptr, amax.data.ptr, x.size // BLOCK)
+        launch = self.launch(AMAX, x, min(most, x.size // BLOCK))
+        launch(AmaxParams(x.data.ptr, amax.data.ptr, x.size // BLOCK))
         return self._replace(number=amax)
 
-    def round_values(self, x: Array, rounded: Array, global_scale: Array) -> None:
+    def quantize_input(self, x: Array, rounded: Array, global_scale: Array) -> None:
         """Write the code * scale of each value of x, and the global scale."""
-        launch = self.launch("round_values", x, x.size // BLOCK)
+        launch = self.launch(QUANTIZE_INPUT, x, x.size // BLOCK)
         pointers = x.data.ptr, rounded.data.ptr, global_scale.data.ptr
-        launch(*pointers, *self.scale_source(), x.size // BLOCK)
+        launch(InputParams(*pointers, self.scale_source(), x.size // BLOCK))
 
-    def scale_source(self) -> tuple[int, float, bool]:
-        """The fields of the kernels' ScaleSource."""
+    def scale_source(self) -> ScaleSource:
         if self.on_device is None:
-            return 0, float(self.number), self.is_amax
-        return self.number.data.ptr, 0.0, self.is_amax
+            return ScaleSource(0, float(self.number), self.is_amax)
+        return ScaleSource(self.number.data.ptr, 0.0, self.is_amax)
 
-    def launch(self, name: str, x: Array, threads: int) -> runtime.Launch:
+    def launch(self, kernel: Kernel, x: Array, threads: int) -> Launch:
         device, blocks = x.data.device_id, max(1, ceil_div(threads, _THREADS))
-        return _launch(name, device, runtime.gpu_of(device), x.dtype, self.kernel_name, blocks)
+        return _launch(kernel, device, runtime.gpu_of(device), x.dtype, self.recipe, blocks)
+
+
+def recipe_type(recipe: str) -> str:
+    """As a trait, beside the input's type `Element`."""
+    return f"nvfp4::{reference.nvfp4.RECIPES[recipe].__name__}<Element>"
 
 
 def twin_options(rule: Rule | None, prefix: str = "") -> dict[str, Any]:
@@ -153,29 +192,22 @@ def checked_rule(
 def _check_out(out: Tensor, x: Array, divides: bool) -> None:
     name = "nvfp4.quantize: out"
     require_tensor(name, out)
-    arrays.require_device(name, out._device, arrays.device_of(x))
+    arrays.require_device(name, out.device_index, arrays.device_of(x))
     arrays.require_shape(name, out.shape, x.shape)
     if out.global_scale.ndim or out.divides != divides:
         raise ValueError(f"{name} must have one global scale and, for this recipe, {divides=}")
-    if out._device is None and not (out.codes.flags.writeable and out.scales.flags.writeable):
+    if out.device_index is None and not (out.codes.flags.writeable and out.scales.flags.writeable):
         raise ValueError(f"{name} is read-only")
 
 
 @lru_cache(maxsize=1024)
 def _launch(
-    name: str, device: int, gpu: Gpu, dtype: np.dtype, recipe: str, blocks: int
-) -> runtime.Launch:
-    kernel = runtime.kernel(
-        "nvfp4/quantize.cu",
-        name,
-        _PARAMETERS[name],
-        device,
-        ELEMENT=KERNEL_TYPE[dtype],
-        RECIPE=recipe,
-        HOPPER=int(gpu.is_hopper),
-    )
-    if name != "round_values":
-        return runtime.Launch(kernel, blocks, _THREADS)
+    kernel: Kernel, device: int, gpu: Gpu, dtype: np.dtype, recipe: str, blocks: int
+) -> Launch:
+    traits = {} if kernel is AMAX else {"Recipe": recipe_type(recipe)}
+    variant = kernel.variant(gpu, Element=dtype, **traits)
+    if kernel is not QUANTIZE_INPUT:
+        return Launch(variant, device, blocks, _THREADS)
     # A GEMM waits on this one, so a single token is spread over several SMs. Asking for shared
     # memory keeps those SMs set up as the GEMM needs them.
-    return runtime.Launch(kernel, 4 * blocks, _THREADS // 4, shared_bytes=1, dependent=True)
+    return Launch(variant, device, 4 * blocks, _THREADS // 4, shared_bytes=1, pdl=True)

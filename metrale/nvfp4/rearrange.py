@@ -1,18 +1,32 @@
 """To and from the byte layouts of other libraries. Leading dimensions are a batch."""
 
 import math
-from functools import lru_cache
 
-from .. import reference, runtime
+from .. import reference
 from ..common import arrays
 from ..common.arrays import Array
 from ..reference.floats import U8
 from ..reference.gpu import ceil_div
+from ..runtime import Kernel
+from ..runtime.structs import I64, Pointer, Struct
+from .tiles import conversion
 
-_THREADS = 256
 _PIECE_BYTES = 16  # what one thread swizzles
-_SQUARE = 64  # the side of what one block transposes
-_PARAMETERS = {"swizzle": "P P q q q", "unswizzle": "P P q q q", "transpose": "P P q q"}
+_SQUARE, _SQUARE_THREADS = 64, 256  # the side of what one block transposes, and its threads
+
+
+class RearrangeParams(Struct):
+    source: Pointer
+    result: Pointer
+    rows: I64
+    columns: I64
+    swizzled_pieces: I64 = 0
+
+
+SWIZZLE, UNSWIZZLE, TRANSPOSE = (
+    Kernel("nvfp4/rearrange.cu", f"nvfp4::{name}", RearrangeParams)
+    for name in ("swizzle_scales", "unswizzle_scales", "transpose_bytes")
+)
 
 
 def swizzle_scales(scales: Array, *, out: Array = None) -> Array:
@@ -24,7 +38,7 @@ def swizzle_scales(scales: Array, *, out: Array = None) -> Array:
     if device is None:
         return arrays.deliver(reference.nvfp4.swizzle_scales(scales), out)
     pieces = math.prod(shape) // _PIECE_BYTES
-    return _run("swizzle", scales, shape, out, ceil_div(pieces, _THREADS), pieces, rows, blocks)
+    return _run(SWIZZLE, scales, shape, out, pieces, rows, blocks, pieces)
 
 
 def unswizzle_scales(swizzled: Array, shape: tuple[int, int], *, out: Array = None) -> Array:
@@ -41,7 +55,7 @@ def unswizzle_scales(swizzled: Array, shape: tuple[int, int], *, out: Array = No
     if device is None:
         return arrays.deliver(reference.nvfp4.unswizzle_scales(swizzled, (rows, blocks)), out)
     pieces = swizzled.size // _PIECE_BYTES
-    return _run("unswizzle", swizzled, plain, out, ceil_div(pieces, _THREADS), pieces, rows, blocks)
+    return _run(UNSWIZZLE, swizzled, plain, out, pieces, rows, blocks, pieces)
 
 
 def transpose(array: Array, *, out: Array = None) -> Array:
@@ -57,20 +71,16 @@ def transpose(array: Array, *, out: Array = None) -> Array:
     if device is None:
         return arrays.deliver(reference.nvfp4.transpose(array), out)
     squares = math.prod(batch) * ceil_div(rows, _SQUARE) * ceil_div(columns, _SQUARE)
-    return _run("transpose", array, shape, out, squares, rows, columns)
+    return _run(TRANSPOSE, array, shape, out, squares * _SQUARE_THREADS, rows, columns)
 
 
 def _run(
-    name: str, source: Array, shape: tuple[int, ...], out: Array, blocks: int, *sizes: int
+    kernel: Kernel, source: Array, shape: tuple[int, ...], out: Array, threads: int, *sizes: int
 ) -> Array:
     source, device = arrays.dense(source), source.data.device_id
     result = arrays.destination(out, shape, U8, device, source)
-    if blocks:
-        _launch(name, device, blocks)(source.data.ptr, result.data.ptr, *sizes)
+    if threads:
+        conversion(kernel, device, threads)(
+            RearrangeParams(source.data.ptr, result.data.ptr, *sizes)
+        )
     return arrays.deliver(result, out)
-
-
-@lru_cache(maxsize=1024)
-def _launch(name: str, device: int, blocks: int) -> runtime.Launch:
-    kernel = runtime.kernel("nvfp4/rearrange.cu", name, _PARAMETERS[name], device)
-    return runtime.Launch(kernel, blocks, _THREADS)

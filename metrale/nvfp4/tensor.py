@@ -3,15 +3,16 @@
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, SupportsIndex
+from typing import Any, ClassVar, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import reference, runtime
 from ..common import arrays
-from ..common.arrays import FLOATS, Array, Device
+from ..common.arrays import FLOATS, Array
 from ..common.display import Summarized, Summary
+from ..formats.global_scale import GlobalScale
 from ..reference.floats import F32, U8
 from ..reference.nvfp4 import BLOCK
 from .tiles import Tiles
@@ -31,12 +32,7 @@ class Tensor(Summarized):
     rearranged copy, and `codes` and `scales` are computed on each use.
     """
 
-    _shape: tuple[int, ...]
-    _global_scale: Array
-    _divides: bool
-    _device: Device
-    _storage: Any  # reference.nvfp4.Tensor on the host, Tiles on a GPU
-    _recipe: str | None = None  # only for the repr; bytes from elsewhere do not tell theirs
+    format: ClassVar[str] = reference.nvfp4.Tensor.format
 
     def __init__(
         self, codes: Array, scales: Array, global_scale: Array = 1.0, *, divides: bool = False
@@ -57,33 +53,36 @@ class Tensor(Summarized):
                 f"number, or one for each row: {rows}"
             )
         _require_usable(scales, global_scale, divides)
-        self._fill(codes, scales, global_scale, bool(divides))
+        self._hold(*_stored(codes, scales, global_scale, bool(divides)), bool(divides), None)
 
-    def _fill(self, codes: Array, scales: Array, global_scale: Array, divides: bool) -> "Tensor":
-        """Takes parts that are known to be valid."""
-        device = arrays.device_of(codes)
-        shape = (*codes.shape[:-1], codes.shape[-1] * 2)
-        if device is None:
-            self._shape, self._device, self._divides = shape, None, divides
-            self._global_scale = np.array(global_scale)
-            self._storage = reference.nvfp4.Tensor(codes, scales, self._global_scale, divides)
-            return self
-        self._allocate(shape, device, divides, global_scale.shape)
-        if arrays.device_of(global_scale) is None:
-            with self._global_scale.device:
-                self._global_scale.fill(float(global_scale))
-        else:
-            arrays.copy_into(self._global_scale, global_scale)
-        self._storage.pack(codes, scales)
-        return self
-
-    def _allocate(
-        self, shape: tuple[int, ...], device: int, divides: bool, scale_shape: tuple[int, ...]
+    @classmethod
+    def of_storage(
+        cls,
+        shape: tuple[int, ...],
+        storage: Any,
+        global_scale: Array,
+        divides: bool,
+        recipe: str | None = None,
     ) -> "Tensor":
-        self._shape, self._device, self._divides = shape, device, divides
-        self._global_scale = runtime.empty(scale_shape, F32, device)
-        self._storage = Tiles(math.prod(shape[:-1]), shape[-1], device)
-        return self
+        """Checks and copies nothing."""
+        tensor = object.__new__(cls)
+        tensor._hold(shape, storage, global_scale, divides, recipe)
+        return tensor
+
+    def _hold(
+        self,
+        shape: tuple[int, ...],
+        storage: Any,
+        global_scale: Array,
+        divides: bool,
+        recipe: str | None,
+    ) -> None:
+        self._shape, self._global_scale, self._divides = shape, global_scale, divides
+        self.storage = storage  # reference.nvfp4.Tensor on the host, Tiles on a GPU
+        self.recipe = recipe  # only for the repr; bytes from elsewhere do not tell theirs
+        self.device_index = arrays.device_of(global_scale)
+        if self.device_index is not None:
+            self.scale_argument = GlobalScale(global_scale.data.ptr, global_scale.ndim, divides)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -98,59 +97,54 @@ class Tensor(Summarized):
         return self._divides
 
     @property
-    def _global_scale_argument(self) -> tuple[int, int, int]:
-        """The fields of the kernels' GlobalScale."""
-        return self._global_scale.data.ptr, self._global_scale.ndim, self._divides
-
-    @property
     def device(self) -> str:
-        return arrays.device_name(self._device)
+        return arrays.device_name(self.device_index)
 
     @property
     def codes(self) -> Array:
-        return self._parts()[0]
+        return self.parts()[0]
 
     @property
     def scales(self) -> Array:
-        return self._parts()[1]
+        return self.parts()[1]
 
     @property
     def nbytes(self) -> int:
         """The memory that the tensor occupies, padding included."""
-        held = self._parts() if self._device is None else [self._storage.memory]
+        held = self.parts() if self.device_index is None else [self.storage.memory]
         return sum(part.nbytes for part in (*held, self.global_scale))
 
-    def _parts(self, span: range | None = None) -> tuple[Array, Array]:
+    def parts(self, span: range | None = None) -> tuple[Array, Array]:
         """The codes and scales of a range of the first dimension, or of everything."""
-        if self._device is None:
+        if self.device_index is None:
             rows = slice(None) if span is None else slice(span.start, span.stop)
-            return self._storage.codes[rows], self._storage.scales[rows]
+            return self.storage.codes[rows], self.storage.scales[rows]
         if span is None:
-            leading, first, end = self.shape[:-1], 0, self._storage.rows
+            leading, first, end = self.shape[:-1], 0, self.storage.rows
         else:
             leading, inner = (len(span), *self.shape[1:-1]), math.prod(self.shape[1:-1])
             first, end = span.start * inner, span.stop * inner
-        codes, scales = self._storage.unpack(first, end)
+        codes, scales = self.storage.unpack(first, end)
         return codes.reshape(*leading, codes.shape[-1]), scales.reshape(*leading, scales.shape[-1])
 
     def dequantize(self, *, dtype: DTypeLike = F32, out: Array = None) -> Array:
         """code * (scale * global scale) in float32, rounded to `dtype`."""
         dtype = arrays.checked_dtype("dequantize: dtype", dtype, FLOATS)
-        out = arrays.checked_out("dequantize: out", out, self.shape, dtype, self._device)
-        if self._device is None:
-            return arrays.deliver(self._storage.dequantize(dtype), out)
-        values = arrays.destination(out, self.shape, dtype, self._device)
-        self._storage.dequantize(0, self._storage.rows, self._global_scale_argument, values)
+        out = arrays.checked_out("dequantize: out", out, self.shape, dtype, self.device_index)
+        if self.device_index is None:
+            return arrays.deliver(self.storage.dequantize(dtype), out)
+        values = arrays.destination(out, self.shape, dtype, self.device_index)
+        self.storage.dequantize(0, self.storage.rows, self.scale_argument, values)
         return arrays.deliver(values, out)
 
     def to(self, device: str) -> "Tensor":
         """The tensor on "cpu", "cuda" or "cuda:<index>"; itself if it is there already."""
         target = arrays.parse_device("Tensor.to: device", device)
-        if target == self._device:
+        if target == self.device_index:
             return self
-        codes, scales = (arrays.moved(part, target) for part in self._parts())
+        codes, scales = (arrays.moved(part, target) for part in self.parts())
         global_scale = arrays.moved(self.global_scale, target)
-        return from_parts(codes, scales, global_scale, self.divides, self._recipe)
+        return from_parts(codes, scales, global_scale, self.divides, self.recipe)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -173,20 +167,20 @@ class Tensor(Summarized):
             if not -len(self) <= rows < len(self):
                 raise IndexError(f"row {rows} is outside a Tensor of shape {self.shape}")
             span, key = range(rows % len(self), rows % len(self) + 1), 0
-        codes, scales = self._parts(span)
+        codes, scales = self.parts(span)
         global_scale = self.global_scale[rows] if self.global_scale.ndim else self.global_scale
         codes, scales = codes[key], scales[key]
-        if self._device is None:  # shared codes would lose their global scale if overwritten
+        if self.device_index is None:  # shared codes would lose their global scale if overwritten
             codes, scales = codes.copy(), scales.copy()
-        return from_parts(codes, scales, global_scale, self.divides, self._recipe)
+        return from_parts(codes, scales, global_scale, self.divides, self.recipe)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_parts, (*self._parts(), self.global_scale, self.divides, self._recipe)
+        return from_parts, (*self.parts(), self.global_scale, self.divides, self.recipe)
 
     def _summary(self) -> Summary:
         fields = {
             "shape": self.shape,
-            "recipe": self._recipe,
+            "recipe": self.recipe,
             "divides": self.divides or None,
             "device": self.device,
         }
@@ -200,33 +194,30 @@ def code_and_scale_bytes(values: int) -> dict[str, int]:
     return {"codes": values // 2, "block scales": values // BLOCK}
 
 
-def shared_recipe(matrices: Iterable[Array | Tensor]) -> str | None:
-    recipes = {each._recipe if isinstance(each, Tensor) else None for each in matrices}
-    return recipes.pop() if len(recipes) == 1 else None
-
-
 def from_parts(
     codes: Array, scales: Array, global_scale: Array, divides: bool, recipe: str | None = None
 ) -> Tensor:
-    tensor = object.__new__(Tensor)._fill(codes, scales, global_scale, divides)
-    tensor._recipe = recipe
-    return tensor
+    """Takes parts that are known to be valid. Pickles name this function."""
+    return Tensor.of_storage(*_stored(codes, scales, global_scale, divides), divides, recipe)
 
 
-def frozen_copy(matrix: Array | Tensor) -> Array | Tensor:
-    """Of a host matrix in either form, for an object that must own its weights."""
-    if not isinstance(matrix, Tensor):
-        return arrays.read_only(arrays.copied(matrix))
-    codes, scales = map(frozen_copy, matrix._parts())
-    copy = from_parts(codes, scales, matrix.global_scale, matrix.divides, matrix._recipe)
-    copy.global_scale.flags.writeable = False
-    return copy
-
-
-def allocate(
-    shape: tuple[int, ...], device: int, divides: bool, scale_shape: tuple[int, ...] = ()
-) -> Tensor:
-    return object.__new__(Tensor)._allocate(shape, device, divides, scale_shape)
+def _stored(
+    codes: Array, scales: Array, global_scale: Array, divides: bool
+) -> tuple[tuple[int, ...], Any, Array]:
+    """The shape, the storage, and a copy of the global scale on the codes' device."""
+    shape = (*codes.shape[:-1], codes.shape[-1] * 2)
+    if (device := arrays.device_of(codes)) is None:
+        own_scale = np.array(global_scale)
+        return shape, reference.nvfp4.Tensor(codes, scales, own_scale, divides), own_scale
+    own_scale = runtime.empty(global_scale.shape, F32, device)
+    tiles = Tiles(math.prod(shape[:-1]), shape[-1], device)
+    if arrays.device_of(global_scale) is None:
+        with own_scale.device:
+            own_scale.fill(float(global_scale))
+    else:
+        arrays.copy_into(own_scale, global_scale)
+    tiles.pack(codes, scales)
+    return shape, tiles, own_scale
 
 
 def concatenate(parts: Iterable[Tensor]) -> Tensor:
@@ -239,25 +230,26 @@ def concatenate(parts: Iterable[Tensor]) -> Tensor:
         require_tensor(name, part)
         if len(part.shape) < 2:
             raise ValueError(f"{name} has shape {part.shape}; it needs 2 or more dimensions")
-        arrays.require_device(name, part._device, parts[0]._device)
+        arrays.require_device(name, part.device_index, parts[0].device_index)
         arrays.require_shape(name, part.shape, (len(part), *parts[0].shape[1:]))
         if part.divides != parts[0].divides:
             raise ValueError(
                 f"{name} has divides={part.divides} and parts[0] has not; global scales that "
                 "multiply and ones that divide cannot be joined exactly"
             )
-    shape, device = (sum(map(len, parts)), *parts[0].shape[1:]), parts[0]._device
+    shape, device = (sum(map(len, parts)), *parts[0].shape[1:]), parts[0].device_index
     require_blocks("nvfp4.concatenate: the result", shape)
     codes = arrays.empty((*shape[:-1], shape[-1] // 2), U8, device)
     scales = arrays.empty((*shape[:-1], shape[-1] // BLOCK), U8, device)
     global_scale = arrays.empty(shape[:-1], F32, device)
     start = 0
     for part in parts:
-        pieces = (*part._parts(), part.global_scale)
+        pieces = (*part.parts(), part.global_scale)
         for whole, piece in zip((codes, scales, global_scale), pieces, strict=True):
             arrays.copy_into(whole[start : start + len(part)], piece)
         start += len(part)
-    return from_parts(codes, scales, global_scale, parts[0].divides, shared_recipe(parts))
+    recipe = parts[0].recipe if len({part.recipe for part in parts}) == 1 else None
+    return from_parts(codes, scales, global_scale, parts[0].divides, recipe)
 
 
 def require_tensor(name: str, value: object) -> None:

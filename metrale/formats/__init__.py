@@ -1,0 +1,1 @@
+"""The formats that operands are stored in, each kind behind one interface."""
