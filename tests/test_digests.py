@@ -16,7 +16,8 @@ from helpers.moe import cancelling_layer, choices, doubled, forward_on
 from metrale import gemm, moe, nvfp4, reference
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16, F32
-from metrale.reference.gemm import FewRows, Teamwork, plan
+from metrale.reference.formats.weights import NVFP4
+from metrale.reference.gemm import Decomposition, SmallM, plan
 from metrale.reference.moe.plans import Sizes
 
 RECORD = DATA / "h100_digests.json"
@@ -121,18 +122,20 @@ def test_the_recorded_digest(device, name):
 
 
 def test_the_cases_take_every_path():
-    cuts = [plan(m, n, k, gpu=gpu) for gpu, m, n, k in PRODUCTS]
-    assert {cut.teamwork for cut in cuts if not isinstance(cut, FewRows)} == set(Teamwork)
-    assert {cut.tokens for cut in cuts if isinstance(cut, FewRows)} == {1, 8, 16, 24, 32}
+    plans = [plan(m, n, k, gpu=gpu) for gpu, m, n, k in PRODUCTS]
+    assert {each.decomposition for each in plans if not isinstance(each, SmallM)} == set(
+        Decomposition
+    )
+    assert {each.tokens for each in plans if isinstance(each, SmallM)} == {1, 8, 16, 24, 32}
 
 
 def test_the_mixtures_take_every_path():
-    cuts = [
-        reference.moe.plan(tokens, top_k, Sizes(count, 1632, 288, True, True), gpu=gpu)
+    plans = [
+        reference.moe.plan(tokens, top_k, Sizes(count, 1632, 288, True, NVFP4), gpu=gpu)
         for gpu, tokens, top_k, count in MIXTURES
     ]
-    assert {cut.sorts for cut in cuts} == {False, True}
-    assert {cut.up.tokens for cut in cuts} == {1, 8, 16, 32, 128}
+    assert {each.sorts for each in plans} == {False, True}
+    assert {each.up.tokens for each in plans} == {1, 8, 16, 32, 128}
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from helpers.moe import layer
 
 from metrale import decode, fp8kv, gemm, moe, nvfp4, reference, runtime, turboquant
 from metrale.reference.floats import BF16
-from metrale.reference.gemm import ManyRows
+from metrale.reference.gemm import LargeM
 
 pytestmark = pytest.mark.gpu
 REPLAYS = 1000
@@ -196,7 +196,7 @@ def test_experts_of_over_4_gib(is_nvfp4):
     experts, gpu = moe.Experts(ups[1], downs[1], activation="relu2"), runtime.current_gpu()
     assert experts.nbytes > 2 * 2**32
     for tokens, is_many in (2, False), (40, False), (5 * count, gpu.is_hopper):
-        assert isinstance(moe.plan(tokens, 2, experts).up, ManyRows) == is_many
+        assert isinstance(moe.plan(tokens, 2, experts).up, LargeM) == is_many
         x = np.resize(gaussian(0, 3, hidden), (tokens, hidden))
         ids, weights = np.full((tokens, 2), -1, np.int32), np.ones((tokens, 2), np.float32)
         ids[0], ids[-1, 0] = marked, marked[-1]

@@ -14,36 +14,56 @@ from helpers import (
     revealing_bias,
     wild,
 )
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from metrale import gemm, nvfp4, reference
+from metrale.formats.weights.nvfp4 import Nvfp4
 from metrale.gemm import on_gpu
+from metrale.gemm.fusion import Fusion
+from metrale.gemm.occupancy import occupancy
+from metrale.gemm.problem import Problem
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16
-from metrale.reference.gemm import FewRows, ManyRows, Teamwork, plan
+from metrale.reference.formats.weights import NVFP4, UNQUANTIZED
+from metrale.reference.gemm import Decomposition, LargeM, SmallM, plan
+from metrale.runtime import compiler
 
 gpus = st.builds(Gpu, st.sampled_from([80, 89, 90, 90, 120]), st.integers(1, 200))
+formats = st.sampled_from([NVFP4, UNQUANTIZED])
 sizes = st.integers(1, 300) | st.integers(1, 1 << 18)
 
 
 @settings(max_examples=300)
-@given(m=sizes, n=sizes, k=sizes, nvfp4=st.booleans(), gpu=gpus)
-def test_a_plan_sums_each_chunk_once_within_its_limits(m, n, k, nvfp4, gpu):
-    cut = plan(m, n, k, nvfp4=nvfp4, gpu=gpu)
-    assert sorted(chunk for chain in cut.chains(k) for chunk in chain) == list(range(-(-k // 64)))
-    if isinstance(cut, FewRows):
-        assert cut.strips * cut.ways <= 14
-        assert gpu.is_hopper or cut.splits == 1
+@given(m=sizes, n=sizes, k=sizes, weights=formats, gpu=gpus)
+def test_a_plan_sums_each_chunk_once_within_its_limits(m, n, k, weights, gpu):
+    chosen = plan(m, n, k, weights=weights, gpu=gpu)
+    assert sorted(chunk for chain in chosen.chains(k) for chunk in chain) == list(
+        range(-(-k // 64))
+    )
+    if isinstance(chosen, SmallM):
+        assert chosen.strips * chosen.k_warps <= 14
+        assert gpu.is_hopper or chosen.splits == 1
     else:
         assert gpu.is_hopper
-        assert cut.splits == 1 or cut.splits * cut.patches(m, n) <= gpu.sms
-        assert cut.workspace_bytes(m, n) <= gpu.sms * 128 * 1024
+        assert chosen.splits == 1 or chosen.splits * chosen.tiles(m, n) <= gpu.sms
+        assert chosen.workspace_bytes(m, n) <= gpu.sms * 128 * 1024
 
 
-@given(n=sizes, k=sizes, nvfp4=st.booleans(), gpu=gpus)
-def test_a_token_gets_the_same_sum_in_any_small_batch(n, k, nvfp4, gpu):
-    assert len({plan(m, n, k, nvfp4=nvfp4, gpu=gpu)[1:] for m in range(1, 17)}) == 1
+@given(n=sizes, k=sizes, weights=formats, gpu=gpus)
+def test_a_token_gets_the_same_sum_in_any_small_batch(n, k, weights, gpu):
+    assert len({plan(m, n, k, weights=weights, gpu=gpu)[1:] for m in range(1, 17)}) == 1
+
+
+@given(m=st.integers(1, 16), n=st.integers(1, 1 << 14), k=st.integers(1, 1 << 14))
+def test_a_decoder_s_wide_and_narrow_projections_claim_different_halves_of_an_sm(m, n, k):
+    chosen = plan(m, n, k)
+    assume(chosen.blocks(n) <= H100.sms)
+    plain = Problem(m, n, k, BF16, Nvfp4(), 0, H100)
+    assert occupancy(plain, chosen)[2:] == (0, False)
+    share = occupancy(plain._replace(fusion=Fusion(is_in_decoder=True)), chosen)
+    is_over_half = share.claims_registers and -(-share.warps // 4) * share.registers > 256
+    assert (share.extra_bytes > 0, is_over_half) == (n <= k, n > k)
 
 
 def test_the_order_of_summation_shows_in_the_bytes():
@@ -62,7 +82,7 @@ def assert_kernel_equals_twin(x, w):
 
 @pytest.mark.gpu
 @both_architectures
-@pytest.mark.parametrize("is_tiled", [True, False])
+@pytest.mark.parametrize("is_nvfp4", [True, False])
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @settings(max_examples=15)
 @given(
@@ -71,52 +91,54 @@ def assert_kernel_equals_twin(x, w):
     blocks=st.integers(1, 70),
     sms=st.sampled_from([2, 5, 132]),
 )
-def test_kernel_equals_twin(gpu, is_tiled, dtype, m, n, blocks, sms):
+def test_kernel_equals_twin(gpu, is_nvfp4, dtype, m, n, blocks, sms):
     k = 16 * blocks
-    w = any_tensor(1, n, k) if is_tiled else wild(1, n, k, exponents=(-12, 0))
+    w = any_tensor(1, n, k) if is_nvfp4 else wild(1, n, k, exponents=(-12, 0))
     with planned_for(gpu._replace(sms=sms), "cuda"):
         assert_kernel_equals_twin(wild(0, m, k, dtype=dtype), w)
 
 
 @pytest.fixture
 def force_plan(monkeypatch):
-    def force(cut):
+    def force(chosen):
         on_gpu.prepare.cache_clear()
         for module in (on_gpu, reference.gemm.twin):
-            monkeypatch.setattr(module, "plan", lambda *_, **__: cut)
+            monkeypatch.setattr(module, "plan", lambda *_, **__: chosen)
 
     yield force
     on_gpu.prepare.cache_clear()
 
 
-PATCHES = [(tokens, 2, 1) for tokens in range(32, 257, 32)]
-PATCHES += [(192, 1, 1), (160, 3, 1), (192, 3, 1)]
-PATCHES += [(t, groups, tiles) for t in (32, 96, 128) for groups, tiles in [(1, 1), (3, 1), (2, 2)]]
+TILES = [(tokens, 2, 1) for tokens in range(32, 257, 32)]
+TILES += [(192, 1, 1), (160, 3, 1), (192, 3, 1)]
+TILES += [(t, groups, tiles) for t in (32, 96, 128) for groups, tiles in [(1, 1), (3, 1), (2, 2)]]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("patch", PATCHES, ids=str)
-@pytest.mark.parametrize("is_tiled", [True, False])
-def test_each_patch_with_each_teamwork(force_plan, patch, is_tiled):
-    m, k = patch[0] + 5, 1040
-    # With few SMs a block runs several jobs. 523 rows leave y's tokens unaligned.
-    for n, splits, teamwork, sms in [
-        (520, 1, Teamwork.ALONE, 2),
-        (523, 1, Teamwork.SHARE_X, 2),
-        (264, 2, Teamwork.HALVE_K, 132),
-        (261, 5, Teamwork.WORKSPACE, 132),
+@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize("is_nvfp4", [True, False])
+def test_each_large_m_tile_with_each_decomposition(force_plan, tile, is_nvfp4):
+    m, k = tile[0] + 5, 1040
+    # With few SMs a block runs several tiles. 523 rows leave y's tokens unaligned.
+    for n, splits, decomposition, sms in [
+        (520, 1, Decomposition.DATA_PARALLEL, 2),
+        (523, 1, Decomposition.MULTICAST, 2),
+        (264, 2, Decomposition.CLUSTER_SPLIT_K, 132),
+        (261, 5, Decomposition.WORKSPACE_SPLIT_K, 132),
     ]:
-        force_plan(ManyRows(*patch, splits, teamwork))
-        w = any_tensor(1, n, k) if is_tiled else wild(1, n, k)
+        force_plan(LargeM(*tile, splits, decomposition))
+        w = any_tensor(1, n, k) if is_nvfp4 else wild(1, n, k)
         with planned_for(Gpu(90, sms), "cuda"):
             assert_kernel_equals_twin(wild(0, m, k), w)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("cut", [(1, 8, 8), (1, 4, 4), (3, 4, 2), (5, 2, 2), (7, 2, 1), (8, 1, 1)])
-def test_each_cut_of_few_rows(force_plan, cut):
+@pytest.mark.parametrize(
+    "chosen", [(1, 8, 8), (1, 4, 4), (3, 4, 2), (5, 2, 2), (7, 2, 1), (8, 1, 1)]
+)
+def test_each_small_m_plan(force_plan, chosen):
     for m, tokens in [(1, 1), (3, 8), (15, 16)]:
-        force_plan(FewRows(tokens, *cut))
+        force_plan(SmallM(tokens, *chosen))
         with planned_for(H100, "cuda"):
             assert_kernel_equals_twin(wild(0, m, 8208), any_tensor(1, 300, 8208))
 
@@ -190,8 +212,17 @@ def test_one_token_is_quantised_inside_the_product(recipe, n, k, dtype, scale):
 @pytest.mark.gpu
 def test_two_blocks_to_an_sm():
     gpu, x, w = Gpu(90, 4), gaussian(0, 40, 4096), any_tensor(1, 2350, 4096)
-    cut = plan(40, 2350, 4096, gpu=gpu)
-    assert cut.patches(40, 2350) > gpu.sms
-    assert cut.rows <= 128
+    chosen = plan(40, 2350, 4096, gpu=gpu)
+    assert chosen.tiles(40, 2350) > gpu.sms
+    assert chosen.rows <= 128
     with planned_for(gpu, "cuda"):
         assert_same_bytes(gemm.linear(on("cuda", x), on("cuda", w)), gemm.linear(x, w))
+
+
+@pytest.mark.gpu
+def test_a_new_number_of_tokens_needs_no_compile(cp, monkeypatch):
+    w, x = nvfp4.quantize(cp.zeros((300, 2048), BF16)), cp.zeros((16, 2048), BF16)
+    gemm.linear(x[:1], w)
+    monkeypatch.setattr(compiler, "cubin", lambda *_: pytest.fail("compiled again"))
+    for m in range(2, 17):
+        assert gemm.linear(x[:m], w).shape == (m, 300)

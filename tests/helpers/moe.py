@@ -2,7 +2,13 @@ import numpy as np
 
 from helpers import as_float64, gaussian, on
 from metrale import moe, nvfp4
+from metrale.formats.weights.nvfp4 import Nvfp4
+from metrale.formats.weights.unquantized import unquantized
+from metrale.gemm import small_m
+from metrale.gemm.problem import Problem
+from metrale.moe import grouped_gemm, routing, slots
 from metrale.reference.floats import BF16, F32
+from metrale.reference.moe.plans import Sizes, plan
 
 
 def layer(count, hidden, intermediate, *, gated=True, stored="modelopt", **options):
@@ -69,4 +75,13 @@ def doubled(x):
 
 
 def variants(gpu):
-    yield from ()
+    yield routing.ROUTE.variant(gpu, Element=F32)
+    for kernel in (slots.SORT, slots.LIST_GROUPS, slots.SUM):
+        yield from (kernel.variant(gpu, Element=BF16, Index=index) for index in ("int", "i64"))
+    packed, plain = Nvfp4(), unquantized(BF16)
+    for weights, tokens in [(packed, 1), (packed, 64), (packed, 4096), (plain, 1), (plain, 4096)]:
+        chosen = plan(tokens, 8, Sizes(128, 2048, 768, True, weights.twin), gpu=gpu)
+        problem = Problem(8, 8, 2048, BF16, weights, 0, gpu)
+        token_id = "int" if chosen.sorts and weights is packed else "Absent"
+        types = token_id, "Absent" if chosen.sorts else "i64"
+        yield grouped_gemm.variant(problem, chosen.up, "SILU", True, types, small_m.room(gpu, gpu))

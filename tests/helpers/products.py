@@ -1,39 +1,51 @@
-"""The variants of the GEMM, NVFP4 and MoE kernels to compile."""
+"""The variants of the GEMM and NVFP4 kernels to compile."""
+
+from itertools import cycle
+
+from metrale import nvfp4
+from metrale.formats.weights.nvfp4 import Nvfp4
+from metrale.formats.weights.unquantized import unquantized
+from metrale.gemm import fusion, large_m, small_m
+from metrale.gemm.fusion import Fusion
+from metrale.gemm.problem import Problem
+from metrale.nvfp4 import quantization, rearrange, tiles
+from metrale.reference.floats import BF16, F16, F32
+from metrale.reference.gemm import LargeM, plan
 
 
 def variants(gpu):
-    hopper = {"HOPPER": int(gpu.is_hopper)}
-    yield "nvfp4/rearrange.cu", {}
-    for element in ("BF16", "F16", "float"):
-        yield "nvfp4/convert.cu", {"ELEMENT": element}
-    for index, recipe in enumerate(nvfp4.RECIPES):
-        name, element = (
-            reference.nvfp4.RECIPES[recipe].__name__,
-            ("BF16", "F16", "float")[index % 3],
-        )
-        yield "nvfp4/quantize.cu", {"ELEMENT": element, "RECIPE": name} | hopper
-    for dtype, stored in [(BF16, None), (F16, None), (F16, BF16)]:
-        for m, n in [(1, 4096), (1, 28672), (24, 1024), (4096, 4096)]:
-            product = Product(m, n, 4096, dtype, stored, 0, gpu)
-            cut = plan(m, n, 4096, nvfp4=stored is None, gpu=gpu)
-            if isinstance(cut, ManyRows):
-                yield many_rows.SOURCE, many_rows.defines(product, cut)
-                yield many_rows.ADD_SOURCE, product.defines
-            else:
-                yield from few_rows_variants(product, cut)
-    yield "moe/route.cu", {"ELEMENT": "float"} | hopper
-    yield "moe/sort.cu", {"ELEMENT": "BF16"} | hopper
-    for stored, tokens in [(None, 1), (None, 64), (None, 4096), (BF16, 1), (BF16, 4096)]:
-        cuts = reference.moe.plan(tokens, 8, Sizes(128, 2048, 768, True, stored is None), gpu=gpu)
-        product, room = Product(8, 8, 2048, BF16, stored, 0, gpu), few_rows.shared_bytes(gpu)
-        shape = product, cuts.up, "SILU", True
-        if isinstance(cuts.up, ManyRows):
-            yield "moe/many_rows.cu", kernels.many_rows_defines(*shape, gathers=not stored)
-        else:
-            yield "moe/few_rows.cu", kernels.few_rows_defines(*shape, cuts.sorts, room)
+    yield from nvfp4_variants(gpu)
+    for dtype, weights in [(BF16, Nvfp4()), (F16, Nvfp4()), (F16, unquantized(BF16))]:
+        for m, n in [(1, 4096), (8, 4096), (16, 28672), (24, 1024), (32, 1024), (4096, 4096)]:
+            yield from gemm_variants(Problem(m, n, 4096, dtype, weights, 0, gpu))
+
+    fusions = [Fusion(fusion.NO_PROLOGUE, each, True) for each in (fusion.RESIDUAL, fusion.SWIGLU)]
+    if gpu.is_hopper:
+        norm = fusion.norm_prologue(64)
+        fusions += [Fusion(norm, each, True) for each in (fusion.SWIGLU, fusion.ROPE_APPEND)]
+        fusions.append(Fusion(fusion.quantize_prologue(64, "search")))
+    for each in fusions:
+        for n in (64, 128):  # which have different occupancies
+            yield from gemm_variants(Problem(1, n, 64, BF16, Nvfp4(), 0, gpu, each))
 
 
-def few_rows_variants(product, cut):
-    room = few_rows.shared_bytes(product.gpu)
-    for claim in claims(cut, cut.blocks(product.n), product.gpu):
-        yield few_rows.SOURCE, few_rows.defines(product, cut, claim, room)
+def gemm_variants(problem):
+    gpu = problem.gpu
+    chosen = plan(problem.m, problem.n, problem.k, weights=problem.weights.twin, gpu=gpu)
+    if isinstance(chosen, LargeM):
+        yield large_m.variant(problem, chosen)
+        yield large_m.REDUCE.variant(gpu, **problem.traits)
+    else:
+        yield small_m.variant(problem, chosen, small_m.room(gpu, gpu))
+
+
+def nvfp4_variants(gpu):
+    untyped = [rearrange.SWIZZLE, rearrange.UNSWIZZLE, rearrange.TRANSPOSE]
+    for kernel in (*untyped, tiles.PACK, tiles.UNPACK, tiles.PUBLISH):
+        yield kernel.variant(gpu)
+    for dtype in (BF16, F16, F32):
+        for kernel in (tiles.DEQUANTIZE, quantization.AMAX):
+            yield kernel.variant(gpu, Element=dtype)
+    for recipe, dtype in zip(nvfp4.RECIPES, cycle((BF16, F16, F32))):
+        for kernel in (quantization.QUANTIZE, quantization.QUANTIZE_INPUT):
+            yield kernel.variant(gpu, Element=dtype, Recipe=quantization.recipe_type(recipe))

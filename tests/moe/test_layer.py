@@ -174,9 +174,9 @@ def test_slabs(device, monkeypatch):
     monkeypatch.setattr(reference.moe, "plan", plans.plan.__wrapped__)
     monkeypatch.setattr(reference.moe.twin, "plan", plans.plan.__wrapped__)
     experts, x, routing = layer(9, 208, 112), gaussian(0, 155, 208), choices(0, 155, 4, 9)
-    cuts = moe.plan(155, 4, experts)
-    assert cuts.slab_tokens < 155
-    assert cuts.workspace_bytes <= 300_000
+    chosen = moe.plan(155, 4, experts)
+    assert chosen.slab_tokens < 155
+    assert chosen.workspace_bytes <= 300_000
     y = forward_on(device, x, experts, *routing)
     assert relative_error(y, exact_forward(x, experts, *routing)) < ROUNDING
     assert_same_bytes(y, moe.forward(x, experts, *routing))
