@@ -9,7 +9,7 @@ from ..common.arrays import Array
 from ..formats.global_scale import NO_SCALE
 from ..formats.weights import Weight, WeightFormat, format_of
 from ..reference import Gpu
-from ..reference.gemm import SmallM, plan
+from ..reference.gemm import SmallM, plan, plan_for
 from ..runtime.structs import Struct
 from . import on_gpu
 from .fusion import NO_PARAMS, NO_PROLOGUE, Epilogue, Fusion, NormParams, norm_prologue
@@ -43,7 +43,7 @@ def abilities(x: Array, w: Weight) -> Abilities:
 def _abilities(m: int, n: int, k: int, weights: WeightFormat, gpu: Gpu) -> Abilities:
     if k % on_gpu.ROW_ALIGNMENT or not 0 < m <= on_gpu.MOST_TOKENS:
         return Abilities()
-    chosen = plan(m, n, k, weights=weights.twin, gpu=gpu)
+    chosen = plan_for(weights.twin, m, n, k, gpu)
     return Abilities(isinstance(chosen, SmallM), allows_prologue(m, n, k, chosen, gpu))
 
 
@@ -66,7 +66,7 @@ def linear(
     shape = *x.shape[:-1], n // epilogue.rows_per_result
     y = arrays.destination(out, shape, x.dtype, device, x, dense_w, source)
     m, gpu = x.size // k, runtime.gpu_of(device)
-    fusion = Fusion(norm_prologue(k) if norm else NO_PROLOGUE, epilogue, is_in_decoder=True)
+    fusion = Fusion(norm_prologue(k) if norm else NO_PROLOGUE, epilogue)
     multiply = on_gpu.prepare(m, m, n, k, x.dtype, weights, device, gpu, fusion)
     output = Output(y.data.ptr, w_scale, NO_SCALE, arrays.address(bias), True)
     norm_params = NormParams(norm.gains.data.ptr, norm.eps) if norm else NO_PARAMS

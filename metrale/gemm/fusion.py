@@ -73,8 +73,6 @@ def quantize_prologue(k: int, recipe: str) -> Prologue:
 class Fusion(NamedTuple):
     prologue: Prologue = NO_PROLOGUE
     epilogue: Epilogue = STORE
-    is_in_decoder: bool = False
-    """Whether it is a projection of a decoder's block, where wide and narrow ones alternate."""
 
 
 UNFUSED = Fusion()

@@ -14,7 +14,7 @@ from ..nvfp4.quantization import Rule
 from ..nvfp4.tensor import Tensor
 from ..reference import Gpu
 from ..reference.floats import F32
-from ..reference.gemm import SmallM, plan
+from ..reference.gemm import SmallM, plan, plan_for
 from ..reference.gpu import even_part, round_up
 from . import large_m, small_m
 from .fusion import UNFUSED, Fusion, quantize_prologue
@@ -60,7 +60,7 @@ def linear(
         multiply = prepare(m, m, n, k, dtype, weights, device, gpu)
         multiply(plain_x.data.ptr, w_address, Output(y.data.ptr, w_scale, NO_SCALE, *bias_fields))
         return y
-    if rule and small_m.allows_prologue(m, n, k, plan(m, n, k, weights=weights.twin, gpu=gpu), gpu):
+    if rule and small_m.allows_prologue(m, n, k, plan_for(weights.twin, m, n, k, gpu), gpu):
         rule, fusion = rule.settled_for(x), Fusion(quantize_prologue(k, rule.recipe))
         multiply = prepare(m, m, n, k, dtype, weights, device, gpu, fusion)
         output = Output(y.data.ptr, w_scale, GlobalScale(divides=rule.divides), *bias_fields)
@@ -87,7 +87,7 @@ def prepare(
     fusion: Fusion = UNFUSED,
 ) -> Multiply:
     """For some of the m tokens. The plan is that of the whole product, so slabs change no byte."""
-    chosen = plan(m, n, k, weights=weights.twin, gpu=gpu)
+    chosen = plan_for(weights.twin, m, n, k, gpu)
     problem = Problem(tokens, n, k, dtype, weights, device, gpu, fusion)
     if isinstance(chosen, SmallM):
         return small_m.prepare(problem, chosen)

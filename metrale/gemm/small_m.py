@@ -69,19 +69,19 @@ def room(gpu: Gpu, real_gpu: Gpu) -> int:
 
 def mainloop_traits(problem: Problem, plan: SmallM, room: int) -> dict[str, object]:
     tile = {"TOKENS": plan.tokens, "STRIPS": plan.strips, "K_WARPS": plan.k_warps}
-    return problem.traits | tile | {"SPLITS": plan.splits, "ROOM": room, "SHARED_BYTES": room}
+    return problem.traits | tile | {"SPLITS": plan.splits, "SHARED_BYTES": room}
 
 
 def variant(problem: Problem, plan: SmallM, room: int) -> Variant:
-    (prologue, epilogue, _), share = problem.fusion, occupancy(problem, plan)
+    (prologue, epilogue), share = problem.fusion, occupancy(problem, plan)
     return _kernel(prologue.params, epilogue.params).variant(
         problem.gpu,
-        **mainloop_traits(problem, plan, room) | {"SHARED_BYTES": room + share.extra_bytes},
+        **mainloop_traits(problem, plan, room),
         Prologue=prologue.cuda_type,
         Epilogue=epilogue.cuda_type,
         WARPS=share.warps,
         REGISTERS=share.registers,
-        CLAIMS_REGISTERS=share.claims_registers,
+        HAS_SPARE_WARPS=share.has_spare_warps,
     )
 
 
@@ -114,7 +114,7 @@ def prepare(problem: Problem, plan: SmallM) -> Multiply:
         device,
         (plan.blocks(n), ceil_div(m, plan.tokens)),
         share.warps * 32,
-        shared_bytes=own_room + share.extra_bytes,
+        shared_bytes=own_room,
         cluster=plan.splits,
         pdl=True,
     )

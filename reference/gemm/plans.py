@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from ..formats.weights import NVFP4, WeightFormat
+from ..formats.weights import NVFP4, UNQUANTIZED, WeightFormat
 from ..formats.weights.interface import CHUNK, STRIP_ROWS
 from ..gpu import H100, Gpu, ceil_div
 
@@ -140,9 +140,13 @@ class LargeM(NamedTuple):
 Plan = SmallM | LargeM
 
 
+def plan(m: int, n: int, k: int, *, nvfp4: bool = True, gpu: Gpu = H100) -> Plan:
+    """For x [m, k] times NVFP4 or 16-bit weights [n, k]. No size may be zero."""
+    return plan_for(NVFP4 if nvfp4 else UNQUANTIZED, m, n, k, gpu)
+
+
 @lru_cache(maxsize=4096)
-def plan(m: int, n: int, k: int, *, weights: WeightFormat = NVFP4, gpu: Gpu = H100) -> Plan:
-    """For x [m, k] times weights [n, k] of a format. No size may be zero."""
+def plan_for(weights: WeightFormat, m: int, n: int, k: int, gpu: Gpu) -> Plan:
     shape = Shape(m, n, ceil_div(k, CHUNK), weights)
     if m <= NARROW_TOKENS or not gpu.is_hopper:
         return _small_m(shape, gpu)

@@ -14,7 +14,7 @@ from ..gpu import H100, Gpu
 from ..nvfp4.tensor import Tensor, decode_blocks, globally_scaled
 from ..slabs import in_slabs, slabs
 from ..sums import is_exact, kept_decoded, tensor_core_dot
-from .plans import plan
+from .plans import plan, plan_for
 
 _SUMS_AT_ONCE = 8192
 _WEIGHTS_AT_ONCE = 1 << 23
@@ -47,7 +47,7 @@ def linear(
     if not (len(tokens) and len(outputs) and k):
         addend = fma(0, 1, -0.0 if bias is None else bias[outputs])
         return round_to(np.broadcast_to(addend, (len(tokens), len(outputs))), dtype).reshape(shape)
-    chains = plan(m, n, k, weights=format_of(w), gpu=gpu).chains(k)
+    chains = plan_for(format_of(w), m, n, k, gpu).chains(k)
     return round_to(scaled_sums(x, w, chains, tokens, outputs, dtype, bias), dtype).reshape(shape)
 
 

@@ -26,7 +26,7 @@ from metrale.gemm.problem import Problem
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16
 from metrale.reference.formats.weights import NVFP4, UNQUANTIZED
-from metrale.reference.gemm import Decomposition, LargeM, SmallM, plan
+from metrale.reference.gemm import Decomposition, LargeM, SmallM, plan, plan_for
 from metrale.runtime import compiler
 
 gpus = st.builds(Gpu, st.sampled_from([80, 89, 90, 90, 120]), st.integers(1, 200))
@@ -37,7 +37,7 @@ sizes = st.integers(1, 300) | st.integers(1, 1 << 18)
 @settings(max_examples=300)
 @given(m=sizes, n=sizes, k=sizes, weights=formats, gpu=gpus)
 def test_a_plan_sums_each_chunk_once_within_its_limits(m, n, k, weights, gpu):
-    chosen = plan(m, n, k, weights=weights, gpu=gpu)
+    chosen = plan_for(weights, m, n, k, gpu)
     assert sorted(chunk for chain in chosen.chains(k) for chunk in chain) == list(
         range(-(-k // 64))
     )
@@ -52,18 +52,17 @@ def test_a_plan_sums_each_chunk_once_within_its_limits(m, n, k, weights, gpu):
 
 @given(n=sizes, k=sizes, weights=formats, gpu=gpus)
 def test_a_token_gets_the_same_sum_in_any_small_batch(n, k, weights, gpu):
-    assert len({plan(m, n, k, weights=weights, gpu=gpu)[1:] for m in range(1, 17)}) == 1
+    assert len({plan_for(weights, m, n, k, gpu)[1:] for m in range(1, 17)}) == 1
 
 
 @given(m=st.integers(1, 16), n=st.integers(1, 1 << 14), k=st.integers(1, 1 << 14))
-def test_a_decoder_s_wide_and_narrow_projections_claim_different_halves_of_an_sm(m, n, k):
+def test_an_sm_fits_a_block_of_the_next_launch_but_not_two_of_one(m, n, k):
     chosen = plan(m, n, k)
     assume(chosen.blocks(n) <= H100.sms)
-    plain = Problem(m, n, k, BF16, Nvfp4(), 0, H100)
-    assert occupancy(plain, chosen)[2:] == (0, False)
-    share = occupancy(plain._replace(fusion=Fusion(is_in_decoder=True)), chosen)
-    is_over_half = share.claims_registers and -(-share.warps // 4) * share.registers > 256
-    assert (share.extra_bytes > 0, is_over_half) == (n <= k, n > k)
+    share = occupancy(Problem(m, n, k, BF16, Nvfp4(), 0, H100), chosen)
+    at_start, working = (-(-warps // 4) * share.registers for warps in (share.warps, chosen.warps))
+    assert 256 < at_start <= 288
+    assert working <= 512 - 288
 
 
 def test_the_order_of_summation_shows_in_the_bytes():

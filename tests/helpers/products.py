@@ -10,7 +10,7 @@ from metrale.gemm.fusion import Fusion
 from metrale.gemm.problem import Problem
 from metrale.nvfp4 import quantization, rearrange, tiles
 from metrale.reference.floats import BF16, F16, F32
-from metrale.reference.gemm import LargeM, plan
+from metrale.reference.gemm import LargeM, plan, plan_for
 
 
 def variants(gpu):
@@ -19,10 +19,10 @@ def variants(gpu):
         for m, n in [(1, 4096), (8, 4096), (16, 28672), (24, 1024), (32, 1024), (4096, 4096)]:
             yield from gemm_variants(Problem(m, n, 4096, dtype, weights, 0, gpu))
 
-    fusions = [Fusion(fusion.NO_PROLOGUE, each, True) for each in (fusion.RESIDUAL, fusion.SWIGLU)]
+    fusions = [Fusion(fusion.NO_PROLOGUE, each) for each in (fusion.RESIDUAL, fusion.SWIGLU)]
     if gpu.is_hopper:
         norm = fusion.norm_prologue(64)
-        fusions += [Fusion(norm, each, True) for each in (fusion.SWIGLU, fusion.ROPE_APPEND)]
+        fusions += [Fusion(norm, each) for each in (fusion.SWIGLU, fusion.ROPE_APPEND)]
         fusions.append(Fusion(fusion.quantize_prologue(64, "search")))
     for each in fusions:
         for n in (64, 128):  # which have different occupancies
@@ -31,7 +31,7 @@ def variants(gpu):
 
 def gemm_variants(problem):
     gpu = problem.gpu
-    chosen = plan(problem.m, problem.n, problem.k, weights=problem.weights.twin, gpu=gpu)
+    chosen = plan_for(problem.weights.twin, problem.m, problem.n, problem.k, gpu)
     if isinstance(chosen, LargeM):
         yield large_m.variant(problem, chosen)
         yield large_m.REDUCE.variant(gpu, **problem.traits)

@@ -22,7 +22,7 @@ struct SmallMTile {
 };
 
 // Traits: Element; Weights, a weight format; a tile of TOKENS by STRIPS strips, with K_WARPS warps along K for each
-// strip, and SPLITS blocks along K; and a launch's SHARED_BYTES, for which the pipeline is sized as if they were ROOM.
+// strip, and SPLITS blocks along K; and a launch's SHARED_BYTES, which the pipeline is sized to fill.
 // A prologue leaves all RESIDENT_COLUMNS of one token in shared memory, and the pipeline then brings only weights.
 template <class Traits, int RESIDENT_COLUMNS = 0> struct SmallMConfig {
   using Half = typename Traits::Element;
@@ -46,7 +46,7 @@ template <class Traits, int RESIDENT_COLUMNS = 0> struct SmallMConfig {
   static constexpr int RESIDENT_BYTES = ceil_div(RESIDENT_COLUMNS, K_WARPS * CHUNK) * K_WARPS * CHUNK_BYTES;
   static_assert(!X_IS_RESIDENT || TOKENS == 1, "only one token needs no swizzle");
 
-  static constexpr int STAGES_THAT_FIT = (Traits::ROOM - sizeof(Inbox) - RESIDENT_BYTES - 1024) / sizeof(Stage);
+  static constexpr int STAGES_THAT_FIT = (Traits::SHARED_BYTES - sizeof(Inbox) - RESIDENT_BYTES - 1024) / sizeof(Stage);
   static constexpr int STAGES = STAGES_THAT_FIT < Pipeline::MAX_STAGES ? STAGES_THAT_FIT : Pipeline::MAX_STAGES;
   static_assert(STAGES >= 1, "the plan's stage does not fit in shared memory");
 

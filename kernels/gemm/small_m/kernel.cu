@@ -3,10 +3,11 @@
 // final sum. So everything here serves to keep the weights streaming, from one kernel into the next.
 //
 // Shapes: x [tokens][columns], w [rows][columns], y [tokens][rows].
-// Traits: those of SmallMConfig; a Prologue and an Epilogue; and WARPS, REGISTERS and CLAIMS_REGISTERS, which
+// Traits: those of SmallMConfig; a Prologue and an Epilogue; and WARPS, REGISTERS and HAS_SPARE_WARPS, which
 // metrale/gemm/occupancy.py chooses.
 // Grid: (tile of rows x split of K, tile of tokens). A tile's splits are one cluster.
-// Warps: STRIPS x K_WARPS consumers, one that loads weights, and one that loads x. Any others only take up registers.
+// Warps: STRIPS x K_WARPS consumers, one that loads weights, and one that loads x. Spare ones hold registers until
+// pdl_wait, which keeps a second block of this launch off the SM.
 // Barriers: the pipeline; inbox_full or, with no cluster, named barrier 1 for the partial sums; the prologue's 2 and 3.
 #pragma once
 #include "gemm/epilogues.cuh"
@@ -55,7 +56,7 @@ __global__ void __maxnreg__(Traits::REGISTERS) gemm_small_m(const __grid_constan
 
 #if HOPPER
   // This never runs, but makes the compiler allot all the registers.
-  if (Traits::CLAIMS_REGISTERS && from.tokens < 0) setmaxnreg_inc<Traits::REGISTERS>();
+  if (Traits::HAS_SPARE_WARPS && from.tokens < 0) setmaxnreg_inc<Traits::REGISTERS>();
   if (warp == Config::WEIGHT_WARP && elect_one()) tma_prefetch_descriptor(from.weights_tma);
 #endif
   constexpr int THREADS = Traits::WARPS * WARP;
@@ -84,7 +85,7 @@ __global__ void __maxnreg__(Traits::REGISTERS) gemm_small_m(const __grid_constan
   if (warp < Config::CONSUMERS || warp == Config::X_WARP)
     prologue.template run<Config>(prologue_params, shared, from.x, [&] { epilogue.load_with_x(); });
   if (warp == Config::X_WARP) producer.load_x();
-  if (warp >= consumers) return HOPPER ? void() : cp_async_wait_all();
+  if (warp >= consumers) return HOPPER ? pdl_wait() : cp_async_wait_all();
 
   const Consumer consumer = {tile, shared, int(warp / K_WARPS), int(warp % K_WARPS)};
   const auto addresses = consumer.addresses();
