@@ -9,7 +9,7 @@ from ..common.arrays import Array
 from ..formats.global_scale import NO_SCALE
 from ..formats.weights import Weight, WeightFormat, format_of
 from ..reference import Gpu
-from ..reference.gemm import SmallM, plan, plan_for
+from ..reference.gemm import SmallM, plan_for
 from ..runtime.structs import Struct
 from . import on_gpu
 from .fusion import NO_PARAMS, NO_PROLOGUE, Epilogue, Fusion, NormParams, norm_prologue

@@ -14,7 +14,7 @@ from ..nvfp4.quantization import Rule
 from ..nvfp4.tensor import Tensor
 from ..reference import Gpu
 from ..reference.floats import F32
-from ..reference.gemm import SmallM, plan, plan_for
+from ..reference.gemm import SmallM, plan_for
 from ..reference.gpu import even_part, round_up
 from . import large_m, small_m
 from .fusion import UNFUSED, Fusion, quantize_prologue

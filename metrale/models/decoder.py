@@ -55,7 +55,7 @@ class Weights(NamedTuple):
             for purpose, part in zip(("attention", "MLPs"), layer, strict=True):
                 if isinstance(part, Mixture):
                     yield "routers", math.prod(part.router.shape), part.router.nbytes
-                    yield "experts", part.experts._summary().values, part.experts.nbytes
+                    yield "experts", part.experts.sizes.values, part.experts.nbytes
                     yield "experts", 0, part.norm.nbytes
                 else:
                     shapes = part._first.weight.shape, part._last.weight.shape

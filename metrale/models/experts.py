@@ -1,8 +1,7 @@
 """Finds a layer's router and experts, which each writer of checkpoints arranges in its own way."""
 
-from .. import nvfp4
 from ..checkpoints import CheckpointError
-from ..decode.projections import Matrix
+from ..formats.weights import Weight, format_of
 from .tensors import Tensors
 
 _BLOCKS = ("mlp", "block_sparse_moe")
@@ -25,10 +24,10 @@ def find(tensors: Tensors, layer: str) -> tuple[str, str] | None:
     return next((pair for pair in pairs if tensors.has(pair[1])), None)
 
 
-def read(tensors: Tensors, block: str, count: int) -> list[list[Matrix]]:
+def read(tensors: Tensors, block: str, count: int) -> list[list[Weight]]:
     """The gate, the up and the down projection of each expert."""
 
-    def needed(names: tuple[str, ...]) -> list[Matrix]:
+    def needed(names: tuple[str, ...]) -> list[Weight]:
         if not (found := _projection(tensors, block, names, count)):
             raise CheckpointError(f"{block}.experts.0.{names[0]}.weight is missing")
         return found
@@ -39,7 +38,7 @@ def read(tensors: Tensors, block: str, count: int) -> list[list[Matrix]]:
     return [needed(_GATE), needed(_UP), needed(_DOWN)]
 
 
-def _projection(tensors: Tensors, block: str, names: tuple[str, ...], count: int) -> list[Matrix]:
+def _projection(tensors: Tensors, block: str, names: tuple[str, ...], count: int) -> list[Weight]:
     """A matrix for each expert, or none if it has none of these names."""
     for name in names:
         for pattern in _ONE_BY_ONE:
@@ -52,24 +51,17 @@ def _projection(tensors: Tensors, block: str, names: tuple[str, ...], count: int
     return []
 
 
-def _unstacked(module: str, stack: Matrix, count: int) -> list[Matrix]:
+def _unstacked(module: str, stack: Weight, count: int) -> list[Weight]:
     if len(stack.shape) == 2:  # the experts' rows follow one another
         return _split(module, stack, count)
     if stack.shape[:-2] != (count,):
         raise CheckpointError(f"{module} has shape {stack.shape}; config.json has {count} experts")
-    return [_part(stack, index) for index in range(count)]
+    return [format_of(stack).take(stack, index) for index in range(count)]
 
 
-def _split(name: str, matrix: Matrix, count: int) -> list[Matrix]:
+def _split(name: str, matrix: Weight, count: int) -> list[Weight]:
     rows, left = divmod(len(matrix), count)
     if left:
         raise CheckpointError(f"{name}: {len(matrix)} rows cannot be those of {count} matrices")
-    return [_part(matrix, slice(index * rows, (index + 1) * rows)) for index in range(count)]
-
-
-def _part(whole: Matrix, key: int | slice) -> Matrix:
-    """A view, where indexing an NVFP4 tensor would copy."""
-    if not isinstance(whole, nvfp4.Tensor):
-        return whole[key]
-    scale = whole.global_scale[key] if whole.global_scale.ndim else whole.global_scale
-    return nvfp4.Tensor(whole.codes[key], whole.scales[key], scale, divides=whole.divides)
+    parts = (slice(index * rows, (index + 1) * rows) for index in range(count))
+    return [format_of(matrix).take(matrix, part) for part in parts]

@@ -6,10 +6,12 @@ import numpy as np
 
 from .. import checkpoints, decode, moe, nvfp4
 from ..checkpoints import Checkpoint, CheckpointError
-from ..checkpoints.layouts import LAYOUTS, SCALES
+from ..checkpoints.layouts import SCALES
+from ..checkpoints.quant_config import layout_named
 from ..common import arrays
 from ..common.arrays import Array, Device
-from ..decode.projections import Matrix, moved
+from ..decode.projections import moved
+from ..formats.weights import Weight, format_of
 from ..reference.floats import BF16
 from ..reference.nvfp4.tensor import BLOCK
 from . import experts
@@ -37,8 +39,8 @@ def load(
     return Model(config, reader.weights(), kv, generation)
 
 
-def _is_same(first: Matrix, last: Matrix) -> bool:
-    if isinstance(first, nvfp4.Tensor) or isinstance(last, nvfp4.Tensor):
+def _is_same(first: Weight, last: Weight) -> bool:
+    if format_of(first).is_quantized or format_of(last).is_quantized:
         return first is last
     return first is last or all(map(np.array_equal, first.view(np.uint16), last.view(np.uint16)))
 
@@ -60,8 +62,7 @@ class _Reader:
         last = self.tensors.matrix(names[1], shape) if names[1:] else first
         embedding = self._owned(first)
         head = embedding if _is_same(first, last) else self._owned(last)
-        if isinstance(embedding, nvfp4.Tensor):
-            embedding = embedding.dequantize(dtype=BF16)
+        embedding = format_of(embedding).dequantize(embedding, BF16)
         norm = self._owned(self.tensors.vector("model.norm.weight", config.hidden))
         self.tensors.require_all_used(config.family)
         if not self.was_quantized:
@@ -71,7 +72,7 @@ class _Reader:
     def _require_plain(self) -> None:
         """Some methods, such as BitNet's, store floats and quantise them as the model runs."""
         method = self.tensors.file.quantization.get("quant_method")
-        if method and not str(method).replace("_", "-").startswith(tuple(LAYOUTS)):
+        if method and not layout_named(method):
             raise CheckpointError(f"config.json: the quant_method {method!r} is not implemented")
 
     def _layer(self, name: str) -> Layer:
@@ -137,10 +138,10 @@ class _Reader:
         names = {f"{key}_bias": f"{module}.bias" for key, module in modules.items()}
         return {key: self.tensors.vector(n) for key, n in names.items() if n in self.tensors.file}
 
-    def _matrix(self, module: str, shape: tuple[int, int] | None = None) -> Matrix:
+    def _matrix(self, module: str, shape: tuple[int, int] | None = None) -> Weight:
         return self._quantized(self.tensors.matrix(module, shape))
 
-    def _quantized(self, weight: Matrix) -> Matrix:
+    def _quantized(self, weight: Weight) -> Weight:
         """On the host, where the blocks are put together."""
         if not self.quantizes:
             return weight
@@ -148,10 +149,8 @@ class _Reader:
             raise ValueError(f"NVFP4 cannot hold rows of {weight.shape[-1]}; use bf16 weights")
         return nvfp4.quantize(arrays.moved(weight, self.device)).to("cpu")
 
-    def _owned(self, weight: Matrix) -> Matrix:
+    def _owned(self, weight: Weight) -> Weight:
         """On the device, and apart from the file. Blocks and experts make their own copies."""
         if self.device is not None:
             return moved(weight, self.device)
-        if isinstance(weight, nvfp4.Tensor):
-            return weight[:]  # which copies
-        return weight if weight.flags.owndata else weight.copy()
+        return format_of(weight).frozen_copy(weight)

@@ -4,12 +4,11 @@ import math
 
 import numpy as np
 
-from .. import nvfp4
 from ..checkpoints import Checkpoint, CheckpointError
-from ..checkpoints.layers import largest_magnitude, weight_bound
+from ..checkpoints.layers import largest_magnitude
 from ..checkpoints.layouts import LAYOUTS
 from ..common.arrays import FLOATS
-from ..decode.projections import Matrix
+from ..formats.weights import Weight, format_of
 from ..reference.floats import BF16, F32
 
 _WEIGHT_FIELDS = {field for layout in LAYOUTS.values() for field in layout.fields}
@@ -25,17 +24,17 @@ class Tensors:
     def has(self, module: str) -> bool:
         return not _WEIGHT_FIELDS.isdisjoint(self.file.fields(module))
 
-    def matrix(self, module: str, shape: tuple[int, int] | None = None) -> Matrix:
+    def matrix(self, module: str, shape: tuple[int, int] | None = None) -> Weight:
         """BF16 or NVFP4. Without a shape, it may also be a stack of matrices."""
         weight, fields = self.file.weight(module, copy=False), self.file.fields(module)
         if shape and weight.shape != shape:
             raise CheckpointError(f"{module} has shape {weight.shape}; config.json implies {shape}")
         if len(weight.shape) < 2 or 0 in weight.shape:
             raise CheckpointError(f"{module} has shape {weight.shape}; it must be a matrix")
-        if not isinstance(weight, nvfp4.Tensor):
+        if not format_of(weight).is_quantized:
             return self._floats(fields["weight"], weight, BF16)
         self._used.update(name for field, name in fields.items() if field in _WEIGHT_FIELDS)
-        if weight_bound(weight) > float(np.finfo(F32).max):
+        if format_of(weight).overflows(weight):
             raise CheckpointError(f"{module} has a global scale that makes its weights infinite")
         return weight
 

@@ -14,7 +14,7 @@ from ..gpu import H100, Gpu
 from ..nvfp4.tensor import Tensor, decode_blocks, globally_scaled
 from ..slabs import in_slabs, slabs
 from ..sums import is_exact, kept_decoded, tensor_core_dot
-from .plans import plan, plan_for
+from .plans import plan_for
 
 _SUMS_AT_ONCE = 8192
 _WEIGHTS_AT_ONCE = 1 << 23

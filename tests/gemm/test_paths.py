@@ -20,7 +20,6 @@ from hypothesis import strategies as st
 from metrale import gemm, nvfp4, reference
 from metrale.formats.weights.nvfp4 import Nvfp4
 from metrale.gemm import on_gpu
-from metrale.gemm.fusion import Fusion
 from metrale.gemm.occupancy import occupancy
 from metrale.gemm.problem import Problem
 from metrale.reference import H100, Gpu

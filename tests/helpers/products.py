@@ -10,7 +10,7 @@ from metrale.gemm.fusion import Fusion
 from metrale.gemm.problem import Problem
 from metrale.nvfp4 import quantization, rearrange, tiles
 from metrale.reference.floats import BF16, F16, F32
-from metrale.reference.gemm import LargeM, plan, plan_for
+from metrale.reference.gemm import LargeM, plan_for
 
 
 def variants(gpu):

@@ -64,6 +64,10 @@ class WeightFormat(ABC):
     def recipe_of(self, w: Weight) -> str | None:
         return None
 
+    def overflows(self, w: Weight) -> bool:
+        """Whether the scales of a host weight can decode to infinity."""
+        return False
+
     @abstractmethod
     def memory(self, values: int, nbytes: int) -> dict[str, int]:
         """What the bytes that hold so many values are for."""

@@ -9,7 +9,7 @@ from ...common import arrays
 from ...common.arrays import Array, Device
 from ...nvfp4.tensor import Tensor, code_and_scale_bytes, concatenate, from_parts
 from ...nvfp4.tiles import Tiles
-from ...reference.floats import F32, U8
+from ...reference.floats import E2M1_VALUES, E4M3_VALUES, F32, U8
 from ...reference.formats.weights import NVFP4
 from ...reference.nvfp4 import BLOCK
 from ..global_scale import GlobalScale
@@ -31,6 +31,11 @@ class Nvfp4(WeightFormat):
 
     def recipe_of(self, w: Tensor) -> str | None:
         return w.recipe
+
+    def overflows(self, w: Tensor) -> bool:
+        scale = w.global_scale.astype(float)
+        unit = float(E4M3_VALUES[w.scales.max()]) * (1 / scale if w.divides else scale).max()
+        return float(E2M1_VALUES.max()) * unit > float(np.finfo(F32).max)
 
     def memory(self, values: int, nbytes: int) -> dict[str, int]:
         parts = code_and_scale_bytes(values)
