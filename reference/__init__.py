@@ -3,7 +3,7 @@
 The twins take plain NumPy arrays and trust their arguments; the public operations check them.
 """
 
-from . import attention, decode, fp8kv, gemm, moe, nvfp4, sums, turboquant
+from . import attention, decode, fp8kv, gemm, kv, moe, nvfp4, sums, turboquant
 from .floats import fma
 from .gpu import H100, Gpu
 from .sums import arithmetic, tensor_core_dot
@@ -17,6 +17,7 @@ __all__ = [
     "fma",
     "fp8kv",
     "gemm",
+    "kv",
     "moe",
     "nvfp4",
     "sums",

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .attention import sum_across
+from .attention.softmax import sum_across
 from .elementary import LOG2_E, exp2_of_negative, sigmoid
 from .floats import F32, padded, round_to
 from .gpu import ceil_div, round_up

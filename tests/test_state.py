@@ -73,7 +73,7 @@ def interrupt(patch, step):
         (runtime.Launch, "__call__"),
         (runtime, "empty"),
         (arrays, "deliver"),
-        (reference.turboquant.Cache, "append"),
+        (reference.kv.View, "append"),
     ]:
         patch.setattr(owner, name, counted(getattr(owner, name)))
 
@@ -90,7 +90,7 @@ def test_a_retry_after_an_error_at_any_step_is_right(monkeypatch, device, bits, 
         "block": lambda cache: decode.attention(x, block, cache),
     }[operation]
     cache = turboquant.Cache(1, 1, 32, 200, bits=bits, device=device)
-    cache.append(*[on(device, gaussian(2, 1, 99, 1, 32))] * 2)  # the next token completes a page
+    cache.append(*[on(device, gaussian(2, 1, 99, 1, 32))] * 2)  # the next token completes a group
     untroubled, before = cache.to(device), cache.decode()
 
     for step in itertools.count():

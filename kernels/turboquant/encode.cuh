@@ -1,10 +1,14 @@
-// A warp encodes the keys or the values of one page.
+// A warp encodes the keys or the values of one quantisation group. F::CELL_GAIN takes the coordinates of a unit vector
+// to the range from -1/2 to 1/2 that the levels span.
 #pragma once
-#include "turboquant/page.cuh"
+#include "turboquant/codes.cuh"
+#include "turboquant/levels.cuh"
 #include "turboquant/rotation.cuh"
 
+namespace metrale::turboquant {
+
 // The range of the levels is cut into equal cells. Each has its nearest level's code and, above that, its square.
-struct Cells {
+template <class F> struct Cells {
   static constexpr int COUNT = 256, CODE_BITS = 10;  // room for the sum of a lane's codes
   u32 entries[COUNT];
 
@@ -12,8 +16,8 @@ struct Cells {
     for (int cell = threadIdx.x; cell < COUNT; cell += blockDim.x) {
       int code = 0;
 #pragma unroll
-      for (int i = 1; i < 1 << BITS; ++i) code += level_of(i - 1) + level_of(i) < 2 * (2 * cell - (COUNT - 1));
-      entries[cell] = u32(level_of(code) * level_of(code)) << CODE_BITS | code;
+      for (int i = 1; i < 1 << F::BITS; ++i) code += level_of<F>(i - 1) + level_of<F>(i) < 2 * (2 * cell - (COUNT - 1));
+      entries[cell] = u32(level_of<F>(code) * level_of<F>(code)) << CODE_BITS | code;
     }
   }
 
@@ -21,24 +25,26 @@ struct Cells {
   DEVICE u32 at(float place) const { return entries[__float_as_uint(__saturatef(place) * __uint_as_float(COUNT - 1))]; }
 };
 
-DEVICE void load_tile(Row (&rows)[2], const ExactRows& source, int first) {
+template <class F> DEVICE void load_tile(kv::Row<F> (&rows)[2], const kv::ExactRows<F>& source, int first) {
   rows[0].load(source.at(first + lane_g()));
   rows[1].load(source.at(first + lane_g() + 8));
 }
 
-// The mean of a page's keys, as signed bytes times a step.
-struct Mean {
-  ByteRow codes;
+// The mean of a group's keys, as signed bytes times a step.
+template <class F> struct Mean {
+  using Half = typename F::Element;
+  static constexpr int SLICES = F::SLICES;
+  kv::ByteRow<F> codes;
   float step;
 
-  DEVICE void find(const ExactRows& keys, int first) {
+  DEVICE void find(const kv::ExactRows<F>& keys, int first) {
     const u32 share = round_to_pair<Half>(0.125f, 0.125f), quarter = round_to_pair<Half>(0.25f, 0.25f);
-    Row tiles[PAGE_TILES][2];
+    kv::Row<F> tiles[GROUP_TILES][2];
 #pragma unroll
-    for (int tile = 0; tile < PAGE_TILES; ++tile) load_tile(tiles[tile], keys, first + tile * MMA_ROWS);
-    float means[4 * GROUPS], largest = 0.f;
+    for (int tile = 0; tile < GROUP_TILES; ++tile) load_tile(tiles[tile], keys, first + tile * MMA_ROWS);
+    float means[4 * SLICES], largest = 0.f;
 #pragma unroll
-    for (int pair = 0; pair < 2 * GROUPS; ++pair) {
+    for (int pair = 0; pair < 2 * SLICES; ++pair) {
       // Any mean will do, so a lane's four tokens are averaged in 16 bits.
       u32 own = 0;
 #pragma unroll
@@ -57,36 +63,38 @@ struct Mean {
     step = 2 * to_float(round_to<Half>(fmaxf(max_across<1, 2>(largest) * (0.5f / 126), LEAST)));
     const float inverse = 1.f / step;
 #pragma unroll
-    for (int i = 0; i < 4 * GROUPS; ++i) {
+    for (int i = 0; i < 4 * SLICES; ++i) {
       const u32 rounded = __float_as_uint(fmaf(means[i], inverse, 0x1.8p23f));  // ends in the nearest integer
       codes.fours[i / 4] = __funnelshift_r(i % 4 ? codes.fours[i / 4] : 0, rounded, 8);
     }
   }
 
   // Leaves half the difference, which cannot overflow.
-  DEVICE void subtract_from(Row (&rows)[2]) const {
+  DEVICE void subtract_from(kv::Row<F> (&rows)[2]) const {
     const u32 half = round_to_pair<Half>(0.5f, 0.5f), half_step = round_to_pair<Half>(-0.5f * step, -0.5f * step);
 #pragma unroll
-    for (int pair = 0; pair < 2 * GROUPS; ++pair) {
+    for (int pair = 0; pair < 2 * SLICES; ++pair) {
       const u32 code = pair % 2 ? codes.high(pair / 2) : codes.low(pair / 2);
 #pragma unroll
-      for (Row& row : rows)
+      for (kv::Row<F>& row : rows)
         row.pairs[pair] = fma_pairs<Half>(code, half_step, multiply_pairs<Half>(row.pairs[pair], half));
     }
   }
 
-  DEVICE void store(const Cache& cache, i64 page) const {
-    if (lane_g() == 0) codes.store(cache.means + page * WIDTH);
-    if (lane_id() == 0) cache.mean_steps[page] = step;
+  DEVICE void store(const kv::View& view, i64 group) const {
+    if (lane_g() == 0) codes.store(view.means + group * F::WIDTH);
+    if (lane_id() == 0) view.mean_steps[group] = step;
   }
 };
 
 // Quantises 16 rotated tokens. Each gets the scale that gives its levels its own norm.
-template <Side SIDE>
-DEVICE void quantize_tile(u32* fragments, Page& page, int tile, float (&rotated)[GROUPS][8], const Cells& cells) {
+template <kv::Side SIDE, class F, int SLICES>
+DEVICE void quantize_tile(u32* fragments, QuantizedGroup<F>& group, int tile, float (&rotated)[SLICES][8],
+                          const Cells<F>& cells) {
+  constexpr bool IS_KEYS = SIDE == kv::KEYS;
   // A lane has parts of two keys or four values, and shares each with the lanes that differ in these bits.
-  constexpr int OWN = SIDE == KEYS ? 2 : 4, FIRST = SIDE == KEYS ? 1 : 4, LAST = SIDE == KEYS ? 2 : 16;
-  auto owner = [](int i) { return SIDE == KEYS ? i / 2 % 2 : i / 4 * 2 + i % 2; };
+  constexpr int OWN = IS_KEYS ? 2 : 4, FIRST = IS_KEYS ? 1 : 4, LAST = IS_KEYS ? 2 : 16;
+  auto owner = [](int i) { return IS_KEYS ? i / 2 % 2 : i / 4 * 2 + i % 2; };
 
   // If a token's squares leave float32's range, it is scaled and summed again.
   float powers[OWN], inverses[OWN], squares[OWN];
@@ -98,7 +106,7 @@ DEVICE void quantize_tile(u32* fragments, Page& page, int tile, float (&rotated)
 #pragma unroll
     for (float& square : squares) square = 0.f;
 #pragma unroll
-    for (int i = 0; i < 8 * GROUPS; ++i)
+    for (int i = 0; i < 8 * SLICES; ++i)
       squares[owner(i % 8)] = fmaf(rotated[i / 8][i % 8], rotated[i / 8][i % 8], squares[owner(i % 8)]);
 #pragma unroll
     for (float& square : squares) {
@@ -112,68 +120,71 @@ DEVICE void quantize_tile(u32* fragments, Page& page, int tile, float (&rotated)
       inverses[own] = __uint_as_float((254 << 23) - __float_as_uint(powers[own]));
     }
 #pragma unroll
-    for (int i = 0; i < 8 * GROUPS; ++i) rotated[i / 8][i % 8] *= inverses[owner(i % 8)];
+    for (int i = 0; i < 8 * SLICES; ++i) rotated[i / 8][i % 8] *= inverses[owner(i % 8)];
   }
 
   // Each token's roots are taken by one of the lanes that share it.
-  const int rank = SIDE == KEYS ? lane_t() : lane_g();
+  const int rank = IS_KEYS ? lane_t() : lane_g();
   float square = squares[0], power = powers[0];
 #pragma unroll
   for (int own = 1; own < OWN; ++own)
     if (rank % OWN == own) square = squares[own], power = powers[own];
-  const float inverse = CELL_GAIN / sqrtf(square);
+  const float inverse = F::CELL_GAIN / sqrtf(square);
 #pragma unroll
   for (int own = 0; own < OWN; ++own) inverses[own] = __shfl_sync(ALL_LANES, inverse, lane_id() + (own - rank) * FIRST);
 
   u32 entry_sums[OWN] = {};
 #pragma unroll
-  for (int group = 0; group < GROUPS; ++group) {
+  for (int slice = 0; slice < SLICES; ++slice) {
     u32 fragment = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const u32 entry = cells.at(fmaf(rotated[group][i], inverses[owner(i)], 0.5f));
+      const u32 entry = cells.at(fmaf(rotated[slice][i], inverses[owner(i)], 0.5f));
       entry_sums[owner(i)] += entry;
-      fragment = __funnelshift_r(fragment, entry, Codes::place_of(i + 1) - Codes::place_of(i));
+      fragment = __funnelshift_r(fragment, entry, Codes<F>::place_of(i + 1) - Codes<F>::place_of(i));
     }
-    fragments[group] = fragment >> 32 - Codes::place_of(8);
+    fragments[slice] = fragment >> 32 - Codes<F>::place_of(8);
   }
 
   float level_squares = 1.f;
 #pragma unroll
   for (int own = 0; own < OWN; ++own) {
-    const u32 sum = sum_across<FIRST, LAST>(entry_sums[own] >> Cells::CODE_BITS);
+    const u32 sum = sum_across<FIRST, LAST>(entry_sums[own] >> Cells<F>::CODE_BITS);
     if (rank % OWN == own) level_squares = sum;
   }
-  const float scale = sqrtf(square / level_squares) * ((SIDE == KEYS ? 2.f : 1.f) / WIDTH) * power;
-  const int token = SIDE == KEYS ? 8 * rank + lane_g() : rank / 2 * 8 + 2 * lane_t() + rank % 2;
+  const float scale = sqrtf(square / level_squares) * ((IS_KEYS ? 2.f : 1.f) / F::WIDTH) * power;
+  const int token = IS_KEYS ? 8 * rank + lane_g() : rank / 2 * 8 + 2 * lane_t() + rank % 2;
   // An infinite scale becomes NaN.
-  if (rank < OWN) page.scale(SIDE, tile * MMA_ROWS + token) = round_to<BF16>(fmaf(square, 0.f, scale));
+  if (rank < OWN) group.scale(SIDE, tile * MMA_ROWS + token) = round_to<BF16>(fmaf(square, 0.f, scale));
 }
 
-template <Side SIDE>
-DEVICE void encode_page(const Cache& cache, i64 index, const ExactRows& source, int first, const Signs& signs,
-                        const Cells& cells) {
-  Page& page = reinterpret_cast<Page*>(cache.pages)[index];
-  Mean mean;
-  if constexpr (SIDE == KEYS) {
+template <kv::Side SIDE, class F>
+DEVICE void encode_group(const kv::View& view, i64 index, const kv::ExactRows<F>& source, int first,
+                         const Signs<F>& signs, const Cells<F>& cells) {
+  constexpr int SLICES = F::SLICES;
+  auto& group = reinterpret_cast<QuantizedGroup<F>*>(view.groups)[index];
+  Mean<F> mean;
+  if constexpr (SIDE == kv::KEYS) {
     mean.find(source, first);
-    mean.store(cache, index);
+    mean.store(view, index);
   }
-  u32 fragments[Codes::FRAGMENTS] = {};
-#pragma unroll 1
-  for (int tile = 0; tile < PAGE_TILES; ++tile) {
-    Row rows[2];
+  u32 fragments[Codes<F>::FRAGMENTS] = {};
+#pragma unroll 1  // code beyond 32 KB runs at less than half speed on an H100
+  for (int tile = 0; tile < GROUP_TILES; ++tile) {
+    kv::Row<F> rows[2];
     load_tile(rows, source, first + tile * MMA_ROWS);
-    if constexpr (SIDE == KEYS) mean.subtract_from(rows);
-    float rotated[GROUPS][8];
-    Row flips;
+    if constexpr (SIDE == kv::KEYS) mean.subtract_from(rows);
+    float rotated[SLICES][8];
+    kv::Row<F> flips;
     flips.load(signs.bits[0]);
-    rotate<Half, SIDE == VALUES>(rotated, rows, flips);
+    rotate<typename F::Element, SIDE == kv::VALUES>(rotated, rows, flips);
 #pragma unroll
-    for (int group = 0; group < GROUPS; ++group) fragments[group] = fragments[GROUPS + group];
-    quantize_tile<SIDE>(fragments + GROUPS, page, tile, rotated, cells);
+    for (int slice = 0; slice < SLICES; ++slice) fragments[slice] = fragments[SLICES + slice];
+    quantize_tile<SIDE>(fragments + SLICES, group, tile, rotated, cells);
   }
-  Codes codes;
+  Codes<F> codes;
   codes.pack(fragments);
-  codes.store(page.codes[SIDE]);
+  codes.store(group.codes[SIDE]);
 }
+
+}  // namespace metrale::turboquant

@@ -23,7 +23,7 @@ FORMATS: dict[str, int | str] = {
 _HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128
 _CHECKED_TOKENS = 200
 _CHECKED_PROMPT = 512  # a longer prompt has no splits, so its start does not depend on its length
-_SMALL_APPENDS = 4  # to each cache in a replay, so that pages are encoded at their usual rate
+_SMALL_APPENDS = 4  # to each cache in a replay, so that groups are encoded at their usual rate
 
 
 def _gaussian(kind: str, seed: int, *shape: int) -> Array:
@@ -45,14 +45,14 @@ def attend(kind: str, batch: int, length: int, head_dim: int = _HEAD_DIM) -> Res
     out = turboquant.attend(q, first)
 
     # The twin is given the last request's last head, and the plan of the whole.
-    group, one = _HEADS // _KV_HEADS, first._layout._replace(batch=1, kv_heads=1)
+    ratio, one = _HEADS // _KV_HEADS, first.layout._replace(batch=1, kv_heads=1)
     head = reference.turboquant.Cache(one, q.dtype)
     head.lengths[0] = length
     for name, view in head.used(0).items():
-        view[...] = first._used()[-1][name][-1:].get()
-    cut = reference.turboquant.plan(first._layout, 1, group, gpu=runtime.current_gpu())
-    expected, _ = reference.turboquant.attend(q.get()[-1:, :, -group:], head, cut=cut)
-    require_same(out.get()[-1:, :, -group:], expected)
+        view[...] = first.used()[-1][name][-1:].get()
+    plan = reference.turboquant.plan(first.layout, 1, ratio, gpu=runtime.current_gpu())
+    expected, _ = reference.turboquant.attend(q.get()[-1:, :, -ratio:], head, plan=plan)
+    require_same(out.get()[-1:, :, -ratio:], expected)
 
     us = graph_microseconds([partial(turboquant.attend, q, c, out=out) for c in (first, *others)])
     return product_result(us, first.bytes_used + 2 * q.nbytes, 2 * q.size * length)
@@ -83,9 +83,9 @@ def _appends(
     checked, before = caches[0].to("cpu"), caches[0].bytes_used
     operation(caches[0], *inputs[0])
     checked.append(*(side[:, :_CHECKED_TOKENS].get() for side in inputs[0]))
-    settled = np.s_[:, : _CHECKED_TOKENS // 2] if length > _CHECKED_TOKENS else np.s_[:]
+    compared = np.s_[:, : _CHECKED_TOKENS // 2] if length > _CHECKED_TOKENS else np.s_[:]
     for actual, expected in zip(caches[0].decode(), checked.decode(), strict=True):
-        require_same(actual[settled].get(), expected[settled])
+        require_same(actual[compared].get(), expected[compared])
     moved = 2 * inputs[0][0].nbytes + caches[0].bytes_used - before
 
     calls = [partial(operation, cache, *inputs[i % count]) for i, cache in enumerate(caches)]
@@ -109,15 +109,15 @@ def chunk(kind: str, length: int) -> Result:
 
 def _check_start_of_prompt(kind: str, q: Array) -> None:
     """The twin is given one KV head's first tokens, and the plan of the whole."""
-    length, group = q.shape[1], _HEADS // _KV_HEADS
+    length, ratio = q.shape[1], _HEADS // _KV_HEADS
     k, v = (_gaussian(kind, seed, 1, length, _KV_HEADS, _HEAD_DIM) for seed in range(2))
     cache = turboquant.Cache(1, _KV_HEADS, _HEAD_DIM, length, bits=FORMATS[kind], device="cuda")
-    found = turboquant.attend(q, cache, k=k, v=v)[:, :_CHECKED_PROMPT, :group]
-    cut = reference.turboquant.plan(cache._layout, length, group, gpu=runtime.current_gpu())
-    head = reference.turboquant.Cache(cache._layout._replace(kv_heads=1), q.dtype)
+    found = turboquant.attend(q, cache, k=k, v=v)[:, :_CHECKED_PROMPT, :ratio]
+    plan = reference.turboquant.plan(cache.layout, length, ratio, gpu=runtime.current_gpu())
+    head = reference.turboquant.Cache(cache.layout._replace(kv_heads=1), q.dtype)
     k, v = (side[:, :_CHECKED_PROMPT, :1].get() for side in (k, v))
-    start = q[:, :_CHECKED_PROMPT, :group].get()
-    require_same(found.get(), reference.turboquant.attend(start, head, k=k, v=v, cut=cut)[0])
+    start = q[:, :_CHECKED_PROMPT, :ratio].get()
+    require_same(found.get(), reference.turboquant.attend(start, head, k=k, v=v, plan=plan)[0])
 
 
 def eager_step(kind: str, length: int) -> Result:

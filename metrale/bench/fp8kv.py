@@ -106,7 +106,7 @@ def attend(kind: str, heads: int, top_k: int, batch: int) -> Result:
         fp8kv.Window(codes, rope, scales, held[:1].get(), np.array(0)),
         fp8kv.TopK(*entries),
         sinks=sinks.get(),
-        cut=reference.fp8kv.plan(
+        plan=reference.fp8kv.plan(
             batch, heads, (_WINDOW, top_k), (448, 64), gpu=runtime.current_gpu()
         ),
     )

@@ -1,4 +1,10 @@
-"""The two halves of a decoder's layer. On a GPU each is a chain of dependent launches."""
+"""The two halves of a decoder's layer. On a GPU each is a chain of dependent launches.
+
+A kernel's boundary costs 0.5 us on an H100, or 1 while memory is busy, and a small kernel 0.7 more.
+The norm inside a product costs 0.5. So stages share a kernel wherever no block needs another's
+result, with the same bytes. For one token and a plain cache, a layer is then six launches: QKV with
+its norm, RoPE and append; attention; its merge; the output projection; gate and up; and down.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -7,14 +13,17 @@ from typing import Any, Self
 import numpy as np
 
 from .. import turboquant
-from ..attention.output import checked_scale
+from ..attention import forward
+from ..attention.inputs import Batch
+from ..attention.output import Wanted, checked_scale
 from ..common import arrays
 from ..common.arrays import FLOATS, Array, Device
 from ..gemm import fused
 from ..gemm.fused import RUN
+from ..kv.view import Lengths, View
 from ..nvfp4 import Tensor
+from ..reference.attention.mask import CAUSAL, FULL
 from ..reference.floats import BF16, F16, F32
-from ..turboquant.attention import attend_checked
 from . import checks
 from .heads import MAX_HEADS, Heads, checked_rope
 from .projections import Matrix, Norm, Projection, matrix, moved, vector
@@ -45,6 +54,11 @@ class _Block:
         vectors = sum(each.nbytes for each in self._vectors.values() if each is not None)
         return self._first.nbytes + self._last.nbytes + vectors
 
+    @property
+    def weights(self) -> tuple[Matrix, Matrix]:
+        """The two fused matrices, in the order that they are used, with their rows as stored."""
+        return self._first.weight, self._last.weight
+
     def to(self, device: str) -> Self:
         block = copy.copy(self)
         block._device = site = arrays.parse_device(f"decode.{type(self).__name__}: device", device)
@@ -58,7 +72,7 @@ class _Block:
         x, device = checks.rows(f"{operation}: x", x)
         arrays.require_device(f"{operation}: x", device, self._device)
         arrays.require_shape(f"{operation}: x", x.shape, (*x.shape[:-1], self.hidden))
-        for weight in self._first.weight, self._last.weight:
+        for weight in self.weights:
             if not isinstance(weight, Tensor) and weight.dtype == F16 != x.dtype:
                 raise TypeError(f"{operation}: x has dtype {x.dtype}, but the weights are float16")
         if residual is None or residual is False:
@@ -132,6 +146,57 @@ class Attention(_Block):
         for key, value in ("q_norm", q_norm), ("k_norm", k_norm):
             self._vectors[key] = vector(f"{name}: {key}", value, self.head_dim)
 
+    def forward(
+        self, x: Array, cache: turboquant.Cache, rope: Any, residual: Array | bool, out: Array
+    ) -> Array:
+        """The work of `attention`."""
+        name = "decode.attention"
+        _require(f"{name}: cache", cache, turboquant.Cache)
+        x, residual, out = self._checked(name, x, residual, out)
+        arrays.require_device(f"{name}: cache", cache.device_id, self._device)
+        sizes = cache.batch, cache.kv_heads, cache.head_dim
+        if x.ndim not in (2, 3) or sizes != (len(x), self.kv_heads, self.head_dim):
+            raise ValueError(
+                f"{name}: the cache's batch, kv_heads and head_dim are {sizes}, but x has shape "
+                f"{x.shape} and the block has {self.kv_heads} KV heads of {self.head_dim}"
+            )
+        if rope is not None:
+            rope = checked_rope(name, rope, self.head_dim, self._device)
+            if len(rope[0]) < cache.capacity:
+                raise ValueError(
+                    f"{name}: rope has {len(rope[0])} positions, "
+                    f"but the cache has room for {cache.capacity}"
+                )
+
+        checks.require_few(f"{name}: q, k and v", x.size // self.hidden * len(self._first.weight))
+        rows = x if x.ndim == 3 else x[:, None]
+        view = cache.view(cache.dtype_for(x))
+        with cache.growing(name, rows.shape[1], view.dtype) as lengths:
+            batch = self._batch(rows, cache, view, lengths, rope)
+            mask = FULL if batch.new_tokens is None else CAUSAL
+            result = Wanted(batch.queries.shape, batch.queries.dtype, None)
+            # Attention over 1,024 tokens is 4.5 us of dependent loads, with memory mostly idle.
+            upcoming = self._last.upcoming
+            heads, _ = forward.run(view, batch, mask, self.scale, result, upcoming=upcoming)
+            inner = heads.reshape(*x.shape[:-1], self.heads * self.head_dim)
+            return self._finished(inner, residual, out)
+
+    def _batch(
+        self, rows: Array, cache: turboquant.Cache, view: View, lengths: Lengths, rope: Any
+    ) -> Batch:
+        """For rows [batch, tokens, hidden]. It has no new tokens if they are appended already."""
+        gains = self._vectors["q_norm"], self._vectors["k_norm"]
+        split = Heads(self.heads, self.kv_heads, *gains, self.eps, rope, self._is_in_runs)
+        if not split.can_append(rows, view):
+            starts = None if rope is None else cache.device_lengths
+            q, k, v = split(self._first(rows, self._norm), starts)
+            return Batch(q, lengths, cache.checked_tokens("decode.attention", k, v, None))
+        if self._is_in_runs and fused.abilities(rows, self._first.weight).norms:
+            qkv = self._first.appended(rows, self._norm, split.appending_fields(view, lengths))
+            q = qkv[..., : self.heads * self.head_dim].reshape(1, 1, self.heads, self.head_dim)
+            return Batch(q, lengths)
+        return Batch(split.appending(self._first(rows, self._norm), view, lengths), lengths)
+
 
 class Mlp(_Block):
     """The weights of a SwiGLU block, on the host until `to` moves them.
@@ -160,6 +225,11 @@ class Mlp(_Block):
         last = Projection.fused(name, {"down": (down, down_bias)})
         super().__init__(norm, both.interleaved(2 * len(gate)), last, eps, factor)
 
+    def forward(self, x: Array, residual: Array | bool, out: Array) -> Array:
+        """The work of `mlp`."""
+        x, residual, out = self._checked("decode.mlp", x, residual, out)
+        return self._finished(self._first(x, self._norm, is_gated=True), residual, out)
+
 
 def attention(
     x: Array,
@@ -177,59 +247,14 @@ def attention(
         in the cache.
     residual: True for x, another array, or None.
     """
-    name = "decode.attention"
-    _require(f"{name}: block", block, Attention)
-    _require(f"{name}: cache", cache, turboquant.Cache)
-    x, residual, out = block._checked(name, x, residual, out)
-    arrays.require_device(f"{name}: cache", cache._device, block._device)
-    sizes = cache.batch, cache.kv_heads, cache.head_dim
-    if x.ndim not in (2, 3) or sizes != (len(x), block.kv_heads, block.head_dim):
-        raise ValueError(
-            f"{name}: the cache's batch, kv_heads and head_dim are {sizes}, but x has shape "
-            f"{x.shape} and the block has {block.kv_heads} KV heads of {block.head_dim}"
-        )
-    if rope is not None:
-        rope = checked_rope(name, rope, block.head_dim, block._device)
-        if len(rope[0]) < cache.capacity:
-            raise ValueError(
-                f"{name}: rope has {len(rope[0])} positions, "
-                f"but the cache has room for {cache.capacity}"
-            )
-
-    checks.require_few(f"{name}: q, k and v", x.size // block.hidden * len(block._first.weight))
-    rows = x if x.ndim == 3 else x[:, None]
-    with cache._undone_on_error(rows.shape[1]):
-        heads = _attended(name, rows, block, cache, rope)
-        inner = heads.reshape(*x.shape[:-1], block.heads * block.head_dim)
-        return block._finished(inner, residual, out)
-
-
-def _attended(
-    name: str, rows: Array, block: Attention, cache: turboquant.Cache, rope: Any
-) -> Array:
-    """The block up to its output projection, for rows [batch, tokens, hidden]."""
-    gains, chunk = (block._vectors["q_norm"], block._vectors["k_norm"]), None
-    split = Heads(block.heads, block.kv_heads, *gains, block.eps, rope, block._is_in_runs)
-    if not split.can_append(rows, cache):
-        qkv = block._first(rows, block._norm)
-        q, k, v = split(qkv, None if rope is None else cache.device_lengths)
-        chunk = cache._checked_chunk(name, k, v, None)
-    else:
-        lengths = cache._lengths_after(name, 1)
-        if block._is_in_runs and fused.abilities(rows, block._first.weight).norms:
-            qkv = block._first.appended(rows, block._norm, split.appending_fields(cache))
-            q = qkv[..., : block.heads * block.head_dim].reshape(1, 1, block.heads, block.head_dim)
-        else:
-            q = split.appending(block._first(rows, block._norm), cache)
-        cache._note(rows, lengths, rows.dtype)
-    return attend_checked(q, cache, chunk, block.scale, upcoming=block._last.upcoming)[0]
+    _require("decode.attention: block", block, Attention)
+    return block.forward(x, cache, rope, residual, out)
 
 
 def mlp(x: Array, block: Mlp, *, residual: Array | bool = True, out: Array = None) -> Array:
     """down(silu(gate(n)) * up(n)) plus the residual, where n is the norm of x [..., hidden]."""
     _require("decode.mlp: block", block, Mlp)
-    x, residual, out = block._checked("decode.mlp", x, residual, out)
-    return block._finished(block._first(x, block._norm, is_gated=True), residual, out)
+    return block.forward(x, residual, out)
 
 
 def from_head_major(

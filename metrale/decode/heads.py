@@ -1,22 +1,55 @@
 """From a fused QKV product to the operands of attention."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
 
 from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import FLOATS, Array, Device
 from ..gemm.fused import RUN
+from ..kv.view import Lengths, PackedView, View, format_traits
+from ..reference import Gpu
 from ..reference.floats import F32
 from ..reference.gpu import ceil_div
-from ..reference.turboquant.layout import PLAIN, SIDES
-from ..turboquant import Cache
-from . import checks, kernels
+from ..reference.kv.formats import SIDES, Format
+from ..reference.kv.view import REQUEST_WORDS
+from ..runtime import Kernel, Launch, Variant
+from ..runtime.structs import I32, CType, Float, Pointer, PointerPair, Struct, zeroed
+from . import checks
 
 MAX_HEADS = 1 << 16
 MAX_HEAD_DIM = 1024
 
-_NAME = "decode.split_heads"
+_NAME, _WARPS = "decode.split_heads", 4
+
+
+class RopeTables(Struct):
+    cosines: Pointer
+    sines: Pointer
+    positions: I32
+
+
+class HeadsParams(Struct):
+    fused: Pointer
+    outputs: Annotated[tuple[int, ...], CType("Q", 8, "POINTER", 3)]
+    gains: PointerPair
+    rope: RopeTables
+    starts: Pointer
+    start_stride: I32
+    request_blocks: I32
+    tokens: I32
+    heads: I32
+    kv_heads: I32
+    eps: Float
+    lengths: Pointer
+    view: PackedView
+
+
+SPLIT_HEADS = Kernel("decode/heads.cu", "decode::split_heads", HeadsParams)
+_NO_VIEW = zeroed(PackedView)
 
 
 def split_heads(
@@ -80,27 +113,27 @@ class Heads(NamedTuple):
             return reference.decode.split_heads(qkv, starts=starts, **options)
         q, k, v = (self._empty(qkv, own) for own in (self.heads, self.kv_heads, self.kv_heads))
         if qkv.size:
-            self._launch(arrays.dense(qkv), (q, k, v), starts)
+            self._launch(arrays.dense(qkv), (q, k, v), checks.strided(starts))
         return q, k, v
 
     @staticmethod
-    def can_append(x: Array, cache: Cache) -> bool:
+    def can_append(x: Array, view: View) -> bool:
         """One new token sees the whole cache, so attention needs nothing else of it."""
-        layout = cache._layout
-        is_as_stored = layout.bits == PLAIN and layout.width == layout.head_dim
-        is_one_token = cache._device is not None and x.shape[1] == 1
-        return is_as_stored and is_one_token and cache._dtype_for(x) == x.dtype
+        form = view.layout.format
+        is_as_stored = form.is_dense and form.width == form.head_dim and view.dtype == x.dtype
+        return is_as_stored and view.device is not None and x.shape[1] == 1
 
-    def appending(self, qkv: Array, cache: Cache) -> Array:
+    def appending(self, qkv: Array, view: View, lengths: Lengths) -> Array:
         """Returns q. The same kernel appends k and v."""
         q = self._empty(qkv, self.heads)
-        self._launch(qkv, (q, None, None), cache.device_lengths, cache)
+        self._launch(qkv, (q, None, None), (lengths.address, REQUEST_WORDS), view, lengths.address)
         return q
 
-    def appending_fields(self, cache: Cache) -> tuple[int, ...]:
+    def appending_fields(self, view: View, lengths: Lengths) -> tuple[int, ...]:
         """Those of the kernels' Appending, for a product that does the same."""
-        stored = (cache._storage[name].data.ptr for name in ("requests", *SIDES))
-        return *self._tables(), *stored, self.heads, self.kv_heads, cache.head_dim, cache.capacity
+        stored = lengths.address, *(view.storage[side].data.ptr for side in SIDES)
+        sizes = self.heads, self.kv_heads, view.layout.format.head_dim, view.layout.capacity
+        return *self._tables(), *stored, *sizes
 
     def _tables(self) -> tuple[int, ...]:
         return (*map(arrays.address, self.rope), len(self.rope[0])) if self.rope else (0, 0, 0)
@@ -113,19 +146,46 @@ class Heads(NamedTuple):
         return runtime.empty(shape, qkv.dtype, qkv.data.device_id)
 
     def _launch(
-        self, qkv: Array, outputs: tuple[Array, ...], starts: Array, cache: Cache | None = None
+        self,
+        qkv: Array,
+        outputs: tuple[Array, ...],
+        starts: tuple[int, int],
+        view: View | None = None,
+        lengths: int = 0,
     ) -> None:
         (batch, tokens, width), device = qkv.shape, qkv.data.device_id
-        head_dim, site = self._head_dim(qkv), None if cache is None else cache._site(qkv.dtype)
-        blocks = ceil_div(tokens * width // head_dim, kernels.HEADS_WARPS)
-        gpu = runtime.gpu_of(device)
-        launch = kernels.heads(
-            batch * blocks, head_dim, qkv.dtype, device, gpu, site, self.is_in_runs
+        head_dim, form = self._head_dim(qkv), None if view is None else view.layout.format
+        blocks, gpu = ceil_div(tokens * width // head_dim, _WARPS), runtime.gpu_of(device)
+        params = HeadsParams(
+            qkv.data.ptr,
+            tuple(map(arrays.address, outputs)),
+            (arrays.address(self.q_norm), arrays.address(self.k_norm)),
+            RopeTables(*self._tables()),
+            *starts,
+            request_blocks=blocks,
+            tokens=tokens,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            eps=self.eps,
+            lengths=lengths,
+            view=_NO_VIEW if view is None else view.packed,
         )
-        addresses = map(arrays.address, (qkv, *outputs, self.q_norm, self.k_norm))
-        sizes = blocks, tokens, self.heads, self.kv_heads
-        stored = () if cache is None else (cache._argument,)
-        launch(*addresses, *self._tables(), *checks.strided(starts), *sizes, self.eps, *stored)
+        _launch(batch * blocks, device, gpu, qkv.dtype, head_dim, self.is_in_runs, form)(params)
+
+
+def variant(
+    gpu: Gpu, dtype: np.dtype, head_dim: int, is_in_runs: bool, appends_to: Format | None
+) -> Variant[HeadsParams]:
+    cache = {} if appends_to is None else format_traits(appends_to, dtype)
+    return SPLIT_HEADS.variant(
+        gpu, Element=dtype, HEAD_DIM=head_dim, IS_IN_RUNS=is_in_runs, APPENDS=bool(cache), **cache
+    )
+
+
+@lru_cache(maxsize=4096)
+def _launch(blocks: int, device: int, *options: Any) -> Launch[HeadsParams]:
+    # Asking for shared memory gives the SMs the GEMMs' carveout, so that both can be resident.
+    return Launch(variant(*options), device, blocks, 32 * _WARPS, shared_bytes=16, pdl=True)
 
 
 def _gains(name: str, value: object, head_dim: int, device: Device) -> Array:

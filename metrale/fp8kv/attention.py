@@ -12,7 +12,7 @@ from ..common import arrays
 from ..common.arrays import FLOATS, Array
 from ..common.index_array import index_type
 from ..reference import fp8kv as twin
-from ..reference.attention import factor_of
+from ..reference.attention.softmax import factor_of
 from ..reference.floats import BF16
 from ..reference.fp8kv.attention import Selection, comes_last, planned_rows
 from ..runtime.structs import zeroed

@@ -40,8 +40,8 @@ def attention_error(
     if not ax.lines:  # a later call shares this key to the formats
         for bits, marker in _MARKERS.items():
             ax.plot([], [], marker, color=GREY, label=f"bits={bits!r}")
-    paged = zip(*(point for bits, point in points.items() if bits != QJL), strict=True)
-    (line,) = ax.plot(*paged, label=label and literal(label))
+    codes = zip(*(points[bits] for bits in (4, 3, 2)), strict=True)
+    (line,) = ax.plot(*codes, label=label and literal(label))
     for bits, marker in _MARKERS.items():
         ax.plot(*points[bits], marker, color=line.get_color())
     ax.update_datalim([(0, 0)])

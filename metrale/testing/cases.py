@@ -217,7 +217,7 @@ class _Run:
         if isinstance(value, tuple | list):
             return tuple(map(self.on_host, value))
         if isinstance(value, turboquant.Cache):
-            held = value.to("cpu")._used()
+            held = value.to("cpu").used()
             return value.lengths, *(view for views in held for view in views.values())
         if isinstance(value, nvfp4.Tensor):
             return value.to("cpu")

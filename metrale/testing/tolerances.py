@@ -14,7 +14,6 @@ from .. import moe, nvfp4, turboquant
 from ..reference.floats import BF16, F32
 from ..reference.fp8kv.attention import places_of
 from ..reference.fp8kv.gathers import read_rows
-from ..reference.turboquant.layout import PLAIN
 from .attention import Softmax
 from .experts import experts_bound
 from .gemm import decoded, gemm_bound
@@ -158,7 +157,7 @@ def _turboquant_attend(results: Any, q: np.ndarray, cache: turboquant.Cache, **o
             at = request, i, slice(first, first + group)
             k, v = (side[request, : cache.lengths[request], first // group] for side in held)
             attended.fill(at, q[at], k, v)
-        if cache.bits != PLAIN:
+        if not cache.layout.format.is_dense:
             # A kernel may round rotated queries and values. The worst case of that would hide most
             # bugs, so the twin's own error is the measure.
             twins = turboquant.attend(q[:, i, None], cache, scale=scale, return_lse=True, dtype=F32)

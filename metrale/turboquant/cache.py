@@ -1,53 +1,36 @@
-"""The KV cache of one layer."""
+"""The KV cache of one layer: an owner of storage and lengths, which hands out views of them."""
 
 import math
 import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from functools import partial
+from typing import Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import reference, runtime
+from .. import runtime
 from ..common import arrays
-from ..common.arrays import HALVES, INT32, Array
+from ..common.arrays import HALVES, INT32, Array, Device
 from ..common.display import Summarized, Summary, size_text
+from ..kv import kernels
+from ..kv.view import DenseRows, Lengths, NewTokens, PackedView, View, packed_view
 from ..reference.floats import BF16, F16, F32
-from ..reference.turboquant.layout import (
-    FAULT,
-    LENGTH,
-    QJL,
-    READERS,
-    SIDES,
-    Layout,
-    Storage,
-)
-from . import checks, files, kernels, snapshots
+from ..reference.kv.formats import SIDES, Storage
+from ..reference.kv.view import FAULT, LENGTH, READERS, used
+from ..reference.turboquant.layout import Layout
+from ..runtime.structs import zeroed
+from . import checks, files, snapshots
 
 _FAULTS = {1: "it would have passed the capacity", 2: "its count was not from 0 to the tokens"}
-_PURPOSES = {
-    **dict.fromkeys(SIDES, "exact tokens"),
-    "pages": "codes and scales",
-    **dict.fromkeys(("means", "mean_steps"), "mean keys"),
-}
-
-
-class Chunk(NamedTuple):
-    """The checked arguments of an append."""
-
-    k: Array
-    v: Array
-    counts: Array
-    lengths: Array
-    """After it, on the host; None if it is being captured."""
 
 
 class Cache(Summarized):
     """Keys and values for a batch of requests, each with its own length.
 
-    bits: 4, 3 or 2 for pages of Lloyd-Max codes, "qjl", or 16 for a plain cache.
+    bits: 4, 3 or 2 for Lloyd-Max codes, "qjl", or 16 for a plain cache.
     dtype: of the tokens that are kept exact. By default the first append decides: float16 if it
         is given that, and otherwise bfloat16.
     seed, layer: choose the rotation's signs.
@@ -69,7 +52,7 @@ class Cache(Summarized):
         name = "turboquant.Cache"
         self._layout = checks.layout(name, batch, kv_heads, head_dim, capacity, bits, seed, layer)
         dtype = None if dtype is None else arrays.checked_dtype(f"{name}: dtype", dtype, HALVES)
-        self._dtype = None if bits == QJL else dtype
+        self._dtype = dtype if self._layout.format.has_dtype else None
         self._device = arrays.parse_device(f"{name}: device", device)
         try:
             self._storage: Storage = {
@@ -80,8 +63,10 @@ class Cache(Summarized):
             raise MemoryError(f"{name}: a capacity of {capacity} is too large: {error}") from error
         # The host follows the lengths, until a graph can change them behind its back.
         self._lengths, self._is_captured = np.zeros(batch, np.int64), False
+        self._packed, self._lengths_address = zeroed(PackedView), 0
         if self._device is not None:
-            self._argument = kernels.cache_argument(self._layout, self._storage)
+            self._packed = packed_view(self._layout, self._storage)
+            self._lengths_address = self._storage["requests"].data.ptr
 
     batch = property(lambda self: self._layout.batch)
     kv_heads = property(lambda self: self._layout.kv_heads)
@@ -101,7 +86,7 @@ class Cache(Summarized):
         memory: Counter[str] = Counter()
         for length, requests in Counter(lengths).items():
             for name, (shape, kind) in self._layout.used_arrays(length).items():
-                purpose = _PURPOSES.get(name, name.rpartition(".")[2])
+                purpose = self._layout.format.purpose(name)
                 memory[purpose] += requests * math.prod(shape) * np.dtype(kind).itemsize
         held = f"{sum(lengths):,} tokens held" if lengths else "lengths left to a graph"
         values = sum(lengths) * len(SIDES) * self.kv_heads * self.head_dim
@@ -110,7 +95,7 @@ class Cache(Summarized):
 
     def __reduce__(self) -> tuple:
         """A pickle or a copy has the used bytes, and no address of this cache's memory."""
-        held = [{n: arrays.moved(view, None) for n, view in used.items()} for used in self._used()]
+        held = [{n: arrays.moved(view, None) for n, view in own.items()} for own in self.used()]
         return _restored, (self._layout, self._dtype, self.lengths.tolist(), held, self.device)
 
     @property
@@ -131,21 +116,21 @@ class Cache(Summarized):
     @property
     def bytes_used(self) -> int:
         """The part of it that holds tokens, with their scales, means and exact copies."""
-        return sum(view.nbytes for views in self._used() for view in views.values())
+        return sum(view.nbytes for views in self.used() for view in views.values())
 
     def append(self, k: Array, v: Array, *, counts: Array = None) -> None:
         """Adds k and v, [batch, tokens, kv_heads, head_dim], to the end of each request.
 
         counts: [batch], how many of its tokens each request takes; all by default.
         """
-        chunk = self._checked_chunk("turboquant.Cache.append", k, v, counts)
-        dtype = self._dtype_for(chunk.k)
-        with self._undone_on_error(chunk.k.shape[1]):
+        name = "turboquant.Cache.append"
+        new = self.checked_tokens(name, k, v, counts)
+        view = self.view(self.dtype_for(new.k))
+        with self.growing(name, new.k.shape[1], view.dtype, new.counts) as lengths:
             if self._device is None:
-                self._twin(dtype).append(chunk.k, chunk.v, counts=chunk.counts)
-                self._note(chunk.k, chunk.lengths, dtype)
-            elif chunk.k.size:
-                self._launch_append(chunk, dtype, turns_ring=True)
+                view.twin().append(new.k, new.v, counts=new.counts)
+            elif new.k.size:
+                kernels.append(view, view.target(), lengths.address, new)
 
     def reset(self, request: int | None = None) -> None:
         """Empties one request, or all."""
@@ -159,20 +144,20 @@ class Cache(Summarized):
 
     def decode(self) -> tuple[Array, Array]:
         """float32 keys and values [batch, longest, kv_heads, head_dim]; zeros past a length."""
-        longest, dtype = int(self.lengths.max()), self._dtype or BF16
+        longest, view = int(self.lengths.max()), self.view(self._dtype or BF16)
         if self._device is None:
-            return self._twin(dtype).decode()
+            return view.twin().decode()
         shape = self.batch, longest, self.kv_heads, self.head_dim
         keys, values = (arrays.zeros(shape, F32, self._device) for _ in SIDES)
         if longest:
-            launch = kernels.decode(self._site(dtype), self.batch, longest, F32)
-            sizes = longest, self.head_dim, 0, self.batch, False
-            launch(self._argument, keys.data.ptr, values.data.ptr, *sizes)
+            rows = DenseRows(keys.data.ptr, values.data.ptr, longest, self.head_dim, 0, self.batch)
+            launch = kernels.dequantize_launch(view.target(), self.batch, longest, F32)
+            launch(kernels.DequantizeParams(view.packed, self._lengths_address, rows, False))
         return keys, values
 
     def to(self, device: str, *, capacity: int | None = None) -> Self:
         """A copy on this device, with room for more or fewer tokens if you like."""
-        return self._filled(self._contents(), device, capacity)
+        return self.from_contents(self._contents(), device, capacity)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the tokens held, the format and the seed to one safetensors file, atomically."""
@@ -183,19 +168,20 @@ class Cache(Summarized):
         cls, path: str | os.PathLike[str], *, device: str = "cpu", capacity: int | None = None
     ) -> Self:
         with files.opened(path) as contents:
-            return cls._filled(contents, device, capacity)
+            return cls.from_contents(contents, device, capacity)
 
     def regions(self) -> tuple[Array, Array]:
         """A QJL cache's own words, uint32 [batch, words]: the keys' regions, and the values'."""
-        snapshots.require_qjl("turboquant.Cache.regions", self._layout)
-        keys, values = (self._storage[s][:, : self._layout.region_words(s)] for s in SIDES)
+        form = snapshots.require_qjl("turboquant.Cache.regions", self._layout)
+        slots = self.kv_heads * self.capacity
+        keys, values = (self._storage[s][:, : slots * form.token_words(s)] for s in SIDES)
         return arrays.read_only(keys), arrays.read_only(values)
 
     def snapshots(self, request: int = 0) -> tuple[bytes, bytes]:
         """A QJL request's keys as TQK1 and its values as TQV1. They do not hold the seed."""
         snapshots.require_writable("turboquant.Cache.snapshots", self._layout)
         length = int(self._known_lengths()[self._request("snapshots", request)])
-        return snapshots.write(self._layout, self._layout.used(self._storage, request, length))
+        return snapshots.write(self._layout, used(self._layout, self._storage, request, length))
 
     @classmethod
     def from_snapshots(
@@ -209,10 +195,10 @@ class Cache(Summarized):
         capacity: int | None = None,
     ) -> Self:
         """A QJL cache of one request. The seed and the layer must be those of the writer."""
-        return cls._filled(snapshots.read(keys, values, seed, layer), device, capacity)
+        return cls.from_contents(snapshots.read(keys, values, seed, layer), device, capacity)
 
     @classmethod
-    def _filled(cls, contents: files.Contents, device: str, capacity: int | None) -> Self:
+    def from_contents(cls, contents: files.Contents, device: str, capacity: int | None) -> Self:
         layout = (
             contents.layout if capacity is None else contents.layout._replace(capacity=capacity)
         )
@@ -223,23 +209,89 @@ class Cache(Summarized):
                 f"but a request holds {max(contents.lengths)} tokens"
             )
         cache._set_lengths(np.array(contents.lengths, np.int64))
-        for request, views in enumerate(cache._used()):
+        for request, views in enumerate(cache.used()):
             for name, view in views.items():
                 if view.size:
                     source = arrays.moved(contents.view(request, name), cache._device)
                     arrays.copy_into(view, source)
         return cache
 
-    def _contents(self) -> files.Contents:
-        used = self._used()
-        return files.Contents(
-            self._layout, self._dtype, self.lengths.tolist(), lambda r, name: used[r][name]
-        )
+    # What the package's attention operations use. They are not for callers.
 
-    def _used(self) -> list[Storage]:
-        return [
-            self._layout.used(self._storage, *pair) for pair in enumerate(self.lengths.tolist())
-        ]
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
+    def device_id(self) -> Device:
+        return self._device
+
+    def view(self, dtype: np.dtype) -> View:
+        return View(self._layout, dtype, self._device, self._storage, self._packed)
+
+    def used(self) -> list[Storage]:
+        """For each request, views of the bytes that it has written."""
+        pairs = enumerate(self.lengths.tolist())
+        return [used(self._layout, self._storage, *pair) for pair in pairs]
+
+    def dtype_for(self, tokens: Array) -> np.dtype:
+        """Of the exact tokens, and of the queries."""
+        return self._dtype or (F16 if tokens.dtype == F16 else BF16)
+
+    def checked_tokens(self, operation: str, k: object, v: object, counts: object) -> NewTokens:
+        layout = self._layout
+        keys = checks.tokens(f"{operation}: k", k, self._dtype, self._device)
+        values = arrays.array(f"{operation}: v", v, (keys.dtype,))
+        arrays.require_device(f"{operation}: v", arrays.device_of(values), self._device)
+        tokens = keys.shape[1]
+        shape = layout.batch, tokens, layout.kv_heads, layout.head_dim
+        arrays.require_shape(f"{operation}: k", keys.shape, shape)
+        arrays.require_shape(f"{operation}: v", values.shape, shape)
+        if counts is not None:
+            counts = checks.counts(f"{operation}: counts", counts, layout.batch, self._device)
+        return NewTokens(keys, values, counts)
+
+    def held_lengths(self) -> Lengths:
+        """For a call that appends nothing."""
+        if self._is_captured and not self._is_capturing():
+            self._known_lengths()
+        return Lengths(self._lengths_address, self._longest)
+
+    @contextmanager
+    def growing(
+        self, operation: str, tokens: int, dtype: np.dtype, counts: Array = None
+    ) -> Iterator[Lengths]:
+        """The body appends so many tokens of this dtype, through a view. Raises unless they fit.
+
+        If the body raises, out of memory or at Ctrl-C, its append is undone.
+        """
+        form, known = self._layout.format, self._dtype
+        decided = dtype if tokens and form.has_dtype else known
+        if self._is_capturing():  # nothing runs, and no length is known
+            self._is_captured |= tokens > 0
+            yield Lengths(self._lengths_address, self._longest)
+            self._dtype = decided
+            return
+        before = self._known_lengths()
+        after = self._grown(operation, before, tokens, counts)
+        # On a GPU a step cannot afford the copy, and one token replaces none that is still needed.
+        saves_ring = form.has_ring and tokens > (self._device is not None)
+        ring = {side: arrays.copied(self._storage[side]) for side in SIDES if saves_ring}
+        try:
+            yield Lengths(self._lengths_address, partial(_longest_grown, before, after))
+            self._dtype, self._lengths = decided, after
+        except BaseException:
+            self._dtype = known
+            self._set_lengths(before)
+            for side, rows in ring.items():
+                arrays.copy_into(self._storage[side], rows)
+            raise
+
+    def _contents(self) -> files.Contents:
+        held = self.used()
+        return files.Contents(
+            self._layout, self._dtype, self.lengths.tolist(), lambda r, name: held[r][name]
+        )
 
     def _request(self, method: str, request: object) -> int:
         return arrays.integer(f"turboquant.Cache.{method}: request", request, 0, self.batch - 1)
@@ -262,31 +314,11 @@ class Cache(Summarized):
                 )
         return self._lengths
 
-    def _dtype_for(self, tokens: Array) -> np.dtype:
-        """Of the exact tokens, and of the queries."""
-        return self._dtype or (F16 if tokens.dtype == F16 else BF16)
-
-    def _checked_chunk(self, operation: str, k: object, v: object, counts: object) -> Chunk:
-        layout = self._layout
-        keys = checks.tokens(f"{operation}: k", k, self._dtype, self._device)
-        values = arrays.array(f"{operation}: v", v, (keys.dtype,))
-        arrays.require_device(f"{operation}: v", arrays.device_of(values), self._device)
-        tokens = keys.shape[1]
-        shape = layout.batch, tokens, layout.kv_heads, layout.head_dim
-        arrays.require_shape(f"{operation}: k", keys.shape, shape)
-        arrays.require_shape(f"{operation}: v", values.shape, shape)
-        if counts is not None:
-            counts = checks.counts(f"{operation}: counts", counts, layout.batch, self._device)
-        return Chunk(keys, values, counts, self._lengths_after(operation, tokens, counts))
-
-    def _lengths_after(self, operation: str, tokens: int, counts: Array = None) -> Array:
-        """Raises if the tokens do not fit. During a capture nothing is known, and it is None."""
-        if self._is_capturing():
-            return None
+    def _grown(self, operation: str, before: np.ndarray, tokens: int, counts: Array) -> np.ndarray:
         added = tokens if counts is None else arrays.moved(counts, None)
         if counts is not None and not 0 <= np.min(added) <= np.max(added) <= tokens:
             raise ValueError(f"{operation}: counts is {added}; each must be from 0 to {tokens}")
-        lengths = self._known_lengths() + added
+        lengths = before + added
         if lengths[request := lengths.argmax()] > self.capacity:
             raise ValueError(
                 f"{operation}: request {request} would hold {lengths[request]} tokens, "
@@ -294,43 +326,8 @@ class Cache(Summarized):
             )
         return lengths
 
-    def _longest_seen(self, chunk: Chunk | None) -> int:
-        """The most tokens that a query can see, if it belongs to this chunk."""
-        if self._is_capturing():
-            return self.capacity
-        if chunk is None:
-            return int(self._lengths.max())
-        return int(chunk.lengths.max(initial=0, where=chunk.lengths > self._lengths))
-
-    def _note(self, appended: Array, lengths: Array, dtype: np.dtype) -> None:
-        if self._layout.bits != QJL and appended.size:
-            self._dtype = dtype
-        if lengths is None:
-            self._is_captured = True
-        else:
-            self._lengths = lengths
-
-    def _twin(self, dtype: np.dtype) -> reference.turboquant.Cache:
-        return reference.turboquant.Cache(self._layout, dtype, self._storage)
-
-    @contextmanager
-    def _undone_on_error(self, tokens: int) -> Iterator[None]:
-        """If the body raises, out of memory or at Ctrl-C, its append of these tokens is undone."""
-        if self._is_capturing():  # nothing runs
-            yield
-            return
-        dtype, lengths = self._dtype, self._known_lengths()
-        # On a GPU a step cannot afford the copy, and one token replaces none that is still needed.
-        saves_ring = self._layout.has_pages and tokens > (self._device is not None)
-        ring = {side: arrays.copied(self._storage[side]) for side in SIDES if saves_ring}
-        try:
-            yield
-        except BaseException:
-            self._dtype = dtype
-            self._set_lengths(lengths)
-            for side, rows in ring.items():
-                arrays.copy_into(self._storage[side], rows)
-            raise
+    def _longest(self) -> int:
+        return self.capacity if self._is_capturing() else int(self._lengths.max())
 
     def _set_lengths(self, lengths: np.ndarray) -> None:
         """Needs no GPU memory."""
@@ -342,24 +339,13 @@ class Cache(Summarized):
             with runtime.on_device(self._device):
                 self._storage["requests"].set(requests)
 
-    def _site(self, dtype: np.dtype) -> kernels.Site:
-        assert self._device is not None
-        return kernels.Site(self._layout, dtype, self._device, runtime.gpu_of(self._device))
 
-    def _launch_append(self, chunk: Chunk, dtype: np.dtype, *, turns_ring: bool) -> Chunk:
-        """Returns the arrays that the kernel was given."""
-        given = chunk.k.dtype if self._layout.bits == QJL else dtype
-        k, v = (checks.as_rows(side, given, self._layout.width) for side in chunk[:2])
-        counts = None if chunk.counts is None else arrays.saturated_int32s(chunk.counts)
-        pointers = k.data.ptr, v.data.ptr, arrays.address(counts)
-        launch = kernels.append(self._site(given), k.shape[1])
-        launch(self._argument, *pointers, k.shape[1], self.batch * self.kv_heads, turns_ring)
-        self._note(chunk.k, chunk.lengths, dtype)
-        return Chunk(k, v, counts, chunk.lengths)
+def _longest_grown(before: np.ndarray, after: np.ndarray) -> int:
+    return int(after.max(initial=0, where=after > before))
 
 
 def _restored(
     layout: Layout, dtype: np.dtype | None, lengths: list[int], held: list[Storage], device: str
 ) -> Cache:
     contents = files.Contents(layout, dtype, lengths, lambda request, name: held[request][name])
-    return Cache._filled(contents, device, None)
+    return Cache.from_contents(contents, device, None)

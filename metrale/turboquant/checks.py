@@ -63,10 +63,3 @@ def counts(name: str, value: object, batch: int, device: Device) -> Array:
         listed = [arrays.integer(f"{name}[{i}]", n, 0, MAX_CAPACITY) for i, n in enumerate(value)]
         value = arrays.moved(np.array(listed, INT32), device)
     return arrays.checked(name, value, INDEX_TYPES, (batch,), device)
-
-
-def as_rows(value: Array, dtype: np.dtype, width: int) -> Array:
-    """A GPU array as the kernels read it: dense, of this dtype, and padded to this width."""
-    if value.dtype != dtype:
-        value = arrays.converted(value, dtype)
-    return arrays.widened(value, width)

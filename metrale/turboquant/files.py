@@ -13,7 +13,7 @@ import numpy as np
 from ..common import arrays
 from ..common.arrays import HALVES, Array
 from ..common.atomic_writes import atomic_path, write_tensors
-from ..reference.turboquant.layout import QJL, Layout
+from ..reference.turboquant.layout import Layout
 from . import checks
 
 VERSION = 1
@@ -26,7 +26,7 @@ class Contents(NamedTuple):
     dtype: np.dtype | None
     lengths: list[int]
     view: Callable[[int, str], Array]
-    """From a request and a name in `Layout.used` to that array."""
+    """From a request and a name in `Layout.used_arrays` to that array."""
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
@@ -90,7 +90,7 @@ def _description(name: str, text: str | None) -> tuple[Layout, np.dtype | None, 
         layout = checks.layout("its description", *(fields[key] for key in Layout._fields))
         lengths = [arrays.integer("a length", n, 0, layout.capacity) for n in fields["lengths"]]
         arrays.require_shape("the list of lengths", (len(lengths),), (layout.batch,))
-        if fields["dtype"] is None and (layout.bits == QJL or not any(lengths)):
+        if fields["dtype"] is None and not (layout.format.has_dtype and any(lengths)):
             return layout, None, lengths
         return layout, {half.name: half for half in HALVES}[fields["dtype"]], lengths
     except KeyError as error:

@@ -5,7 +5,9 @@ import struct
 import numpy as np
 
 from ..common import arrays
-from ..reference.turboquant.layout import QJL, SIDES, Layout, Storage
+from ..reference.kv.formats import SIDES, Storage
+from ..reference.turboquant.layout import QJL, Layout
+from ..reference.turboquant.qjl import Qjl
 from . import checks
 from .files import Contents
 
@@ -15,14 +17,14 @@ _MAGIC = {"keys": b"TQK1", "values": b"TQV1"}
 _NORMS = {"keys": 2, "values": 1}
 
 
-def require_qjl(operation: str, layout: Layout) -> None:
-    if layout.bits != QJL:
+def require_qjl(operation: str, layout: Layout) -> Qjl:
+    if not isinstance(form := layout.format, Qjl):
         raise ValueError(f"{operation}: the cache has bits={layout.bits}; this needs bits='qjl'")
+    return form
 
 
 def require_writable(operation: str, layout: Layout) -> None:
-    require_qjl(operation, layout)
-    if layout.head_dim != layout.width:
+    if layout.head_dim != require_qjl(operation, layout).width:
         raise ValueError(
             f"{operation}: head_dim is {layout.head_dim}; a snapshot's must be a power of two"
         )

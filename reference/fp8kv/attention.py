@@ -6,14 +6,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..attention import Part, Step, closed, factor_of, in_turn, online_softmax, sum_across
+from ..attention.softmax import (
+    Partial,
+    Step,
+    factor_of,
+    in_turn,
+    normalizers,
+    online_softmax,
+    sum_across,
+)
 from ..elementary import LOG2_E, exp2_of_negative
 from ..floats import BF16, F32, fma, padded, round_to
 from ..gpu import H100, Gpu, round_up
 from ..sums import tensor_core_dot
+from . import plans
 from .gathers import read_rows
 from .places import MAX_POSITIONS, MISSING, NONE, ROLLED_BACK, find
-from .plans import SLICE, TILE_ROWS, USUAL_ENTRIES, Plan, plan
+from .plans import SLICE, TILE_ROWS, USUAL_ENTRIES, Plan
 
 _SLACK = 8
 
@@ -75,11 +84,11 @@ def attend(
     inverse_rope: Sequence[np.ndarray] | None = None,
     dtype: DTypeLike | None = None,
     gpu: Gpu = H100,
-    cut: Plan | None = None,
+    plan: Plan | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The output [..., heads, D] and its log-sum-exp.
 
-    `cut` replaces the plan, so that a few queries of a larger call can be followed by themselves.
+    `plan` replaces the plan, so that a few queries of a larger call can be followed by themselves.
     """
     *queries, heads, head_dim = q.shape
     ordered, code_dims = sorted(selections, key=comes_last), selections[0].codes.shape[-1]
@@ -88,7 +97,7 @@ def attend(
     if not q.size:
         return output, lse
     dims = code_dims, head_dim - code_dims
-    cut = cut or plan(lse.size // heads, heads, tuple(map(planned_rows, ordered)), dims, gpu=gpu)
+    plan = plan or plans.plan(lse.size // heads, heads, tuple(map(planned_rows, ordered)), dims, gpu=gpu)
     factor = factor_of(head_dim**-0.5 if scale is None else scale)
     sink = np.full(heads, -np.inf, F32) if sinks is None else sinks.astype(F32) * LOG2_E
     sink = np.minimum(sink, np.finfo(F32).max)
@@ -96,10 +105,10 @@ def attend(
     for query in np.ndindex(*queries):
         each = (_tiles(chosen, places_of(chosen, query)) for chosen in ordered)
         rows, valid = map(np.concatenate, zip(*each, strict=True))
-        parts = _parts(q[query].astype(BF16), rows, valid, code_dims, factor, cut)
-        sums, lse[query] = _joined(parts, sink)
+        partials = _partials(q[query].astype(BF16), rows, valid, code_dims, factor, plan)
+        sums, lse[query] = _merged(partials, sink)
         if inverse_rope is not None:
-            _turn_back(sums[:, code_dims:], query, *inverse_rope)
+            _inverse_rope(sums[:, code_dims:], query, *inverse_rope)
         output[query] = round_to(sums, output.dtype)
     return output, lse
 
@@ -163,40 +172,40 @@ def _slices(x: np.ndarray, code_dims: int) -> Iterator[np.ndarray]:
             yield padded(part[..., first : first + SLICE], SLICE)[..., order]
 
 
-def _parts(
+def _partials(
     q: np.ndarray,
     rows: np.ndarray,
     valid: np.ndarray,
     code_dims: int,
     factor: np.float32,
-    cut: Plan,
-) -> Part:
-    """One for each team, of a query's heads [heads, D]. The teams take the tiles in turn."""
-    teams = cut.cluster_splits * cut.block_splits
-    rows, valid = (padded(array.T, round_up(len(array), teams)).T for array in (rows, valid))
-    if cut.uses_wgmma:
+    plan: Plan,
+) -> Partial:
+    """One for each split, of a query's heads [heads, D]. The splits take the tiles in turn."""
+    splits = plan.cluster_splits * plan.block_splits
+    rows, valid = (padded(array.T, round_up(len(array), splits)).T for array in (rows, valid))
+    if plan.uses_wgmma:
         products, lanes = tensor_core_dot(q, rows), 4
     else:
         first, *others = map(tensor_core_dot, _slices(q, code_dims), _slices(rows, code_dims))
         products, lanes = sum(others, first), 16
     scores = np.where(valid[:, None], products * factor, -np.inf)
-    steps = (Step(scores[i : i + teams], rows[i : i + teams]) for i in range(0, len(rows), teams))
-    return online_softmax(steps, (teams, *q.shape), BF16, in_turn(TILE_ROWS, lanes, 2), _SLACK)
+    steps = (Step(scores[i : i + splits], rows[i : i + splits]) for i in range(0, len(rows), splits))
+    return online_softmax(steps, (splits, *q.shape), BF16, in_turn(TILE_ROWS, lanes, 2), _SLACK)
 
 
-def _joined(parts: Part, sink: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _merged(partials: Partial, sink: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The output and the log-sum-exp, as in cluster_merge.cuh."""
-    top = np.fmax(np.fmax.reduce(parts.top), sink)
-    weights = exp2_of_negative(parts.top - top)
-    total = sum_across(padded((weights * parts.total).T, 32)) + exp2_of_negative(sink - top)
-    inverse, lse = closed(top, total)
-    output = np.zeros_like(parts.sums[0])
-    for factors, sums in zip(weights * inverse, parts.sums, strict=True):
+    top = np.fmax(np.fmax.reduce(partials.max), sink)
+    weights = exp2_of_negative(partials.max - top)
+    total = sum_across(padded((weights * partials.sum).T, 32)) + exp2_of_negative(sink - top)
+    inverse, lse = normalizers(top, total)
+    output = np.zeros_like(partials.sums[0])
+    for factors, sums in zip(weights * inverse, partials.sums, strict=True):
         output = fma(factors[:, None], sums, output)
     return output, lse
 
 
-def _turn_back(
+def _inverse_rope(
     rope: np.ndarray,
     query: tuple[int, ...],
     cos: np.ndarray,

@@ -1,10 +1,8 @@
-"""The twins of the TurboQuant cache and its attention."""
+"""TurboQuant's rotation and KV formats, and the twins of `metrale.turboquant`."""
 
-from ..attention import merge
-from .attention import attend
+from ..attention import Plan, PromptPlan, attend, merge, plan
 from .cache import Cache
 from .layout import Layout
-from .plans import Plan, PromptPlan, plan
 from .qjl import centroids, rotate_queries
 from .rotation import signs
 

@@ -1,16 +1,19 @@
 """The QJL format: 2-bit codes of each rotated unit vector and the signs of a key's residual."""
 
 import math
+from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from ..floats import F16, F32, fma, padded, round_to
-from ..slabs import in_slabs
-from .layout import QJL, Storage, width_of
-from .rotation import hadamard, signs
+from ..floats import BF16, F16, F32, fma, padded, round_to
+from ..gpu import round_up
+from ..kv.formats import ELEMENTS_AT_ONCE, SIDES, Piece, Reader, Shapes, Storage, slice_order
+from ..slabs import in_slabs, slabs
+from ..sums import tensor_core_dot
+from .rotation import Rotated, hadamard, rotated_queries, signs, transform
 
 # The bits of the inner and outer Lloyd-Max centroids of a unit vector's coordinate, and of their
 # boundary. They are part of the format: computing them anew could move a code.
@@ -23,7 +26,94 @@ _QUANTISERS = {
 _NEGLIGIBLE = np.float32(1e-12)
 
 
-class Constants(NamedTuple):
+class Qjl(Rotated):
+    """A side of a request is one array of words, with a region for each of `_regions`."""
+
+    cuda_type, has_dtype, encoder_tokens = "kv::QjlFormat", False, 8
+
+    def __init__(self, head_dim: int, seed: int, layer: int) -> None:
+        super().__init__(head_dim, _width_of(head_dim), seed, layer)
+        self.magnitudes = _constants(self.width).magnitudes
+
+    def constants(self) -> dict[str, object]:
+        own = {name.upper(): value for name, value in _constants(self.width)._asdict().items()}
+        return own | super().constants()
+
+    def reader_bytes(self, rows: int, kv_warps: int, workers: int) -> int:
+        """A worker rotates its queries twice."""
+        return super().reader_bytes(rows, kv_warps, 2 * workers)
+
+    def _regions(self, side: str) -> dict[str, int]:
+        """A token's words in each."""
+        sign_words = {"keys.signs": self.width // 32} if side == "keys" else {}
+        return {f"{side}.codes": self.width // 16, **sign_words, f"{side}.norms": 1}
+
+    def token_words(self, side: str) -> int:
+        return sum(self._regions(side).values())
+
+    def arrays(self, heads: int, capacity: int) -> Shapes:
+        spare = self.step_tokens * self.width // 16  # so that attention can read whole steps
+        words = {side: heads * capacity * self.token_words(side) + spare for side in SIDES}
+        return {side: ((round_up(count, 4),), "uint32") for side, count in words.items()}
+
+    def used_arrays(self, heads: int, length: int) -> Shapes:
+        regions = self._regions("keys") | self._regions("values")
+        return {name: ((heads, length, words), "uint32") for name, words in regions.items()}
+
+    def used(self, whole: Storage, heads: int, capacity: int, length: int) -> Storage:
+        found = {}
+        for side in SIDES:
+            end = 0
+            for name, words in self._regions(side).items():
+                start, end = end, end + heads * capacity * words
+                found[name] = whole[side][start:end].reshape(heads, capacity, words)[:, :length]
+        return found
+
+    def purpose(self, name: str) -> str:
+        return name.rpartition(".")[2]
+
+    def append(self, stored: Storage, dtype: np.dtype, before: int, *sides: np.ndarray) -> None:
+        for side, tokens in zip(SIDES, sides, strict=True):
+            for name, words in _encode(self.rows_of(tokens, F32), side, self.flips).items():
+                stored[name][:, before:] = words
+
+    def pieces(self, stored: Storage, dtype: np.dtype, length: int) -> Iterator[Piece]:
+        for slab in slabs(length, len(stored["keys.norms"]) * self.width, ELEMENTS_AT_ONCE):
+            some = {name: view[:, slab] for name, view in stored.items()}
+            yield np.r_[slab], [_decode(some, side, self.flips) for side in SIDES]
+
+    def reader(self, stored: Storage, dtype: np.dtype) -> Reader:
+        return _QjlReader(stored, self.flips)
+
+
+class _QjlReader(Reader):
+    def __init__(self, stored: Storage, flips: np.ndarray) -> None:
+        self.dtype, self.flips, self.constants = BF16, flips, _constants(flips.shape[-1])
+        self.order = slice_order(flips.shape[-1], run=flips.shape[-1] // 4)
+        inner, outer = self.constants.magnitudes
+        levels = np.array([-outer, -inner, inner, outer], F32)
+        self.keys = levels[_unpack(stored["keys.codes"], 2)[..., self.order]]
+        self.signs = _unpack(stored["keys.signs"], 1)[..., self.order].astype(F32) * 2 - 1
+        self.norms, self.residual_norms = _norms_of(stored["keys.norms"][:, None])
+        self.values = levels[_unpack(stored["values.codes"], 2)]
+        self.scales = _norms_of(stored["values.norms"])[0] * self.constants.level_gain
+
+    def scores(self, q: np.ndarray, factor: np.float32, tokens: int) -> np.ndarray:
+        rotated = rotated_queries(q, self.flips[0], factor * self.constants.level_gain)
+        twice = rotated_queries(rotated, self.flips[1], self.constants.sign_gain)
+        coarse = tensor_core_dot(rotated[..., self.order], self.keys[:, :tokens])
+        residual = tensor_core_dot(twice[..., self.order], self.signs[:, :tokens])
+        return fma(residual, self.residual_norms[..., :tokens], coarse) * self.norms[..., :tokens]
+
+    def rotated_back(self, sums: np.ndarray) -> np.ndarray:
+        return transform(sums) * self.flips[0]
+
+
+def _width_of(head_dim: int) -> int:
+    return 1 << (head_dim - 1).bit_length()
+
+
+class _Constants(NamedTuple):
     inner: np.float32
     outer: np.float32
     boundary: np.float32
@@ -38,20 +128,20 @@ class Constants(NamedTuple):
 
 
 @cache
-def constants(width: int) -> Constants:
+def _constants(width: int) -> _Constants:
     inner, outer, boundary = np.array(_QUANTISERS[width], np.uint32).view(F32)
     root, weight = math.sqrt(width), math.sqrt(math.pi / (2 * width))
     ratio = Fraction(float(inner) / float(outer)).limit_denominator(255)
     gain = float(outer) / ratio.denominator / root
     normaliser, gains = 1 / np.sqrt(np.float32(width)), np.array([gain, weight / width / gain], F32)
-    return Constants(
+    return _Constants(
         inner, outer, boundary, normaliser, np.float32(weight), ratio.as_integer_ratio(), *gains
     )
 
 
 def centroids(head_dim: int) -> np.ndarray:
     """The four values that a coordinate of a rotated unit vector can take, ascending."""
-    found = constants(width_of(head_dim, QJL))
+    found = _constants(_width_of(head_dim))
     return np.array([-found.outer, -found.inner, found.inner, found.outer])
 
 
@@ -71,21 +161,21 @@ def _pack(fields: np.ndarray, bits: int) -> np.ndarray:
     return np.bitwise_or.reduce(by_word << np.arange(0, 32, bits, dtype=np.uint32), axis=-1)
 
 
-def unpack(words: np.ndarray, bits: int) -> np.ndarray:
+def _unpack(words: np.ndarray, bits: int) -> np.ndarray:
     fields = words[..., None] >> np.arange(0, 32, bits, dtype=np.uint32) & (1 << bits) - 1
     return fields.reshape(*words.shape[:-1], words.shape[-1] * 32 // bits)
 
 
-def norms_of(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _norms_of(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The tokens', and their residuals'."""
     pairs = words.view(F16).astype(F32)
     return pairs[..., 0], pairs[..., 1]
 
 
 @np.errstate(all="ignore")
-def encode(x: np.ndarray, side: str, flips: np.ndarray) -> Storage:
+def _encode(x: np.ndarray, side: str, flips: np.ndarray) -> Storage:
     """The words of each region, from float32 vectors [..., width]."""
-    found = constants(x.shape[-1])
+    found = _constants(x.shape[-1])
     unit, norm = _unit(x)
     rotated = hadamard(unit * flips[0]) * found.normaliser
     codes = sum(rotated >= edge for edge in (-found.boundary, 0, found.boundary))
@@ -101,13 +191,13 @@ def encode(x: np.ndarray, side: str, flips: np.ndarray) -> Storage:
 
 
 @np.errstate(all="ignore")
-def decode(stored: Storage, side: str, flips: np.ndarray) -> np.ndarray:
+def _decode(stored: Storage, side: str, flips: np.ndarray) -> np.ndarray:
     """A key comes out as the estimate whose product with a query is its score."""
-    found = constants(flips.shape[-1])
-    norm, residual_norm = norms_of(stored[f"{side}.norms"])
-    x = centroids(flips.shape[-1])[unpack(stored[f"{side}.codes"], 2)]
+    found = _constants(flips.shape[-1])
+    norm, residual_norm = _norms_of(stored[f"{side}.norms"])
+    x = centroids(flips.shape[-1])[_unpack(stored[f"{side}.codes"], 2)]
     if side == "keys":
-        direction = hadamard(unpack(stored["keys.signs"], 1).astype(F32) * 2 - 1) * flips[1]
+        direction = hadamard(_unpack(stored["keys.signs"], 1).astype(F32) * 2 - 1) * flips[1]
         x = fma(direction, residual_norm[..., None] * (found.sign_weight * found.normaliser), x)
     return hadamard(x) * flips[0] * (norm * found.normaliser)[..., None]
 
@@ -117,8 +207,8 @@ def rotate_queries(
     q: np.ndarray, *, seed: int = 0, layer: int = 0
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """In float32: q rotated as the codes are, then again as the signs are, and the sum of that."""
-    width = width_of(q.shape[-1], QJL)
-    flips, normaliser = signs(width, seed=seed, layer=layer), constants(width).normaliser
+    width = _width_of(q.shape[-1])
+    flips, normaliser = signs(width, seed=seed, layer=layer), _constants(width).normaliser
 
     def of(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rotated = hadamard(padded(rows.astype(F32), width) * flips[0]) * normaliser

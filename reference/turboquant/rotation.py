@@ -7,10 +7,10 @@ from itertools import islice
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..floats import F32, fma
+from ..floats import BF16, F32, fma
+from ..kv.formats import SLICE, Format
 from ..seeds import GOLDEN, WORD, splitmix64
 from ..sums import tensor_core_dot
-from .layout import GROUP
 
 
 def _xoshiro256(seed: int) -> Iterator[int]:
@@ -45,48 +45,66 @@ def hadamard(x: np.ndarray) -> np.ndarray:
 
 
 @cache
-def hartley(groups: int) -> np.ndarray:
-    """Entry (i, j) of Hartley's matrix is element i * j % groups of this."""
-    angles = 2 * np.pi * np.arange(groups) / groups
+def hartley(slices: int) -> np.ndarray:
+    """Entry (i, j) of Hartley's matrix is element i * j % slices of this."""
+    angles = 2 * np.pi * np.arange(slices) / slices
     return (np.round(np.cos(angles) + np.sin(angles), 12) + 0).astype(F32)
 
 
-def _mix_groups(x: np.ndarray) -> np.ndarray:
+def _mix_slices(x: np.ndarray) -> np.ndarray:
     """Along the last axis but one."""
-    groups = x.shape[-2]
-    if groups.bit_count() == 1:
+    slices = x.shape[-2]
+    if slices.bit_count() == 1:
         return hadamard(x.swapaxes(-1, -2)).swapaxes(-1, -2)
     mixed = np.zeros_like(x)
-    for source in range(groups):
-        column = hartley(groups)[np.arange(groups) * source % groups, None]
+    for source in range(slices):
+        column = hartley(slices)[np.arange(slices) * source % slices, None]
         mixed = fma(column, x[..., source, None, :], mixed)
     return mixed
 
 
-@cache
-def step_order(width: int, *, in_quarters: bool = False) -> np.ndarray:
-    """The dimensions in the order of the tensor core's steps; see kernels/turboquant/rows.cuh."""
-    run = width // 4 if in_quarters else 4 if width // GROUP % 2 else 8
-    group, k = np.divmod(np.arange(width), GROUP)
-    own = 4 * group + k // 8 * 2 + k % 2
-    return own // run * 4 * run + k % 8 // 2 * run + own % run
-
-
 def rotate(x: np.ndarray, flips: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    """Of values that `dtype` holds. x, its signs and the result are all in a step order."""
+    """Of values that `dtype` holds. x, its signs and the result are all in a slice order."""
     within = tensor_core_dot(
-        (x * flips).reshape(-1, GROUP), hadamard(np.eye(GROUP, dtype=F32)), dtype=dtype
+        (x * flips).reshape(-1, SLICE), hadamard(np.eye(SLICE, dtype=F32)), dtype=dtype
     )
-    return _mix_groups(within.reshape(*x.shape[:-1], x.shape[-1] // GROUP, GROUP)).reshape(x.shape)
+    return _mix_slices(within.reshape(*x.shape[:-1], x.shape[-1] // SLICE, SLICE)).reshape(x.shape)
 
 
 def transform_levels(x: np.ndarray) -> np.ndarray:
     """`rotate` without signs, for small integers, whose sums are exact in any order."""
-    groups = x.reshape(*x.shape[:-1], x.shape[-1] // GROUP, GROUP)
-    return _mix_groups(hadamard(groups)).reshape(x.shape)
+    slices = x.reshape(*x.shape[:-1], x.shape[-1] // SLICE, SLICE)
+    return _mix_slices(hadamard(slices)).reshape(x.shape)
 
 
 def transform(x: np.ndarray) -> np.ndarray:
     """The rotation without its signs, in float32. It is its own transpose."""
-    groups = x.reshape(*x.shape[:-1], x.shape[-1] // GROUP, GROUP)
-    return hadamard(_mix_groups(groups)).reshape(x.shape)
+    slices = x.reshape(*x.shape[:-1], x.shape[-1] // SLICE, SLICE)
+    return hadamard(_mix_slices(slices)).reshape(x.shape)
+
+
+def rotated_queries(q: np.ndarray, flips: np.ndarray, factor: np.float32) -> np.ndarray:
+    return (transform(q.astype(F32) * flips) * factor).astype(BF16)
+
+
+class Rotated(Format):
+    """What TurboQuant's KV formats share."""
+
+    magnitudes: tuple[int, ...]
+    """The positive levels, as integers that BF16 holds."""
+
+    def __init__(self, head_dim: int, width: int, seed: int, layer: int) -> None:
+        negated = signs(256, seed=seed, layer=layer) < 0
+        self.head_dim, self.width = head_dim, width
+        self.flips = signs(width, seed=seed, layer=layer)
+        self.sign_bits = np.packbits(negated, bitorder="little").tobytes()
+
+    def constants(self) -> dict[str, object]:
+        return {
+            "HARTLEY": tuple(hartley(self.width // SLICE)),
+            "MAGNITUDES": f"{int.from_bytes(self.magnitudes, 'little')}ull",
+        }
+
+    def reader_bytes(self, rows: int, kv_warps: int, workers: int) -> int:
+        """The table of levels, and each worker's rotated queries."""
+        return 256 * 128 + workers * rows * 2 * (self.width + 32)

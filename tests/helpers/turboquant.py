@@ -5,14 +5,19 @@ import pytest
 
 from helpers import A100, as_float64, assert_all_same, gaussian, host, on, planned_for
 from metrale import turboquant
+from metrale.attention import decode, prefill, split_kv
+from metrale.attention.partials import MERGE
+from metrale.decode import heads as split_heads
+from metrale.kv import kernels
+from metrale.kv.view import Target
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16, F32
 from metrale.reference.turboquant import Layout, PromptPlan, plan
-from metrale.turboquant import kernels, prompts
+from metrale.turboquant.qjl import ROTATE
 
 FORMATS = [4, 3, 2, "qjl", 16]
 every_format = pytest.mark.parametrize("bits", FORMATS)
-paged_formats = pytest.mark.parametrize("bits", FORMATS[:3])
+code_formats = pytest.mark.parametrize("bits", FORMATS[:3])
 
 
 def tokens(seed, batch, count, heads, head_dim, dtype=BF16):
@@ -31,7 +36,7 @@ def filled_over_nan(device, k, v, *, counts, bits):
     """With far more room than it needs, and NaN of every float type wherever it holds no token."""
     batch, _, heads, head_dim = k.shape
     cache = turboquant.Cache(batch, heads, head_dim, 9000, bits=bits, dtype=BF16, device=device)
-    for name, array in cache._storage.items():
+    for name, array in cache.view(BF16).storage.items():
         if name != "requests":
             array.view(np.uint8)[...] = 0xFF
     cache.append(on(device, k), on(device, v), counts=counts)
@@ -54,7 +59,7 @@ def stored(cache):
     """All that a cache holds, on the host."""
     return [
         cache.lengths,
-        *(host(view).copy() for views in cache._used() for view in views.values()),
+        *(host(view).copy() for views in cache.used() for view in views.values()),
     ]
 
 
@@ -105,19 +110,27 @@ DIGEST_CASES = {
 
 
 def variants(gpu):
-    yield "attention/merge.cu", {"ELEMENT": "F16", "HOPPER": int(gpu.is_hopper)}
+    yield MERGE.variant(gpu, Element=F16)
+    yield split_heads.variant(gpu, BF16, 81, False, None)
     for bits, head_dim, dtype, count in [
         (3, 80, F16, 1),
         (2, 256, BF16, 1),
         ("qjl", 64, BF16, 50),
         (16, 32, F16, 1),
     ]:
-        site = kernels.Site(Layout(2, 2, head_dim, 1 << 22, bits), dtype, 0, gpu)
-        cut = plan(site.layout, count, 4, gpu=gpu)
-        yield kernels.encoder_of(site)
-        yield kernels.decoder_of(site, F32)
-        yield kernels.ATTEND_SOURCE, kernels.attend_defines(site, cut, 4)
-        if isinstance(many := plan(site.layout, count * 64, 4, gpu=gpu), PromptPlan):
-            yield kernels.decoder_of(site, dtype)
-            yield prompts.SOURCE, prompts.defines(site, many, 4, dtype, bits == 2)
-    yield kernels.FINISH_SOURCE, kernels.step_defines(site, cut) | {"JOIN_LANES": 8}
+        target = Target(Layout(2, 2, head_dim, 1 << 22, bits), dtype, 0, gpu)
+        few, form = plan(target.layout, count, 4, gpu=gpu), target.layout.format
+        yield kernels.variant(kernels.APPEND, target, BLOCKS_PER_SM=form.encoders_per_sm)
+        yield kernels.variant(kernels.DEQUANTIZE, target, Output=F32)
+        yield decode.variant(target, few, 4)
+        if isinstance(many := plan(target.layout, count * 64, 4, gpu=gpu), PromptPlan):
+            yield kernels.variant(kernels.DEQUANTIZE, target, Output=dtype)
+            yield prefill.variant(target, many, 4, dtype, bits == 2)
+        match bits:
+            case 3:
+                yield kernels.variant(kernels.ADVANCE_RING, target)
+            case "qjl":
+                yield kernels.variant(ROTATE, target)
+            case 16:
+                yield split_heads.variant(gpu, dtype, head_dim, True, form)
+    yield split_kv.merge_variant(target, decode.split_traits(target, few), 8, 100)

@@ -138,7 +138,7 @@ def one_past(array):
 def tensors_in(value):
     if isinstance(value, moe.Experts):
         return [*value.up, *value.down, *(value.gate or [])]
-    return [value] if isinstance(value, nvfp4.Tensor) else [value._first.weight, value._last.weight]
+    return [value] if isinstance(value, nvfp4.Tensor) else list(value.weights)
 
 
 WITH_WEIGHTS = {
@@ -178,7 +178,7 @@ def test_a_write_past_a_quantised_out_or_a_cache_is_caught():
 
     def appending(cache, k, v):
         cache.append(k, v)
-        one_past(cache._storage["values"].view(U8))[...] = 0
+        one_past(cache.view(cache.dtype).storage["values"].view(U8))[...] = 0
 
     assert "bytes outside out" in failures(quantizing, "nvfp4.quantize", [0], plain=True)
     assert "bytes outside" in failures(appending, "turboquant.append", [0], plain=True, bits=16)
@@ -244,7 +244,9 @@ def test_what_is_written_in_place_is_compared():
 
 def test_a_cache_is_dirty_beyond_its_tokens():
     def is_dirty(q, cache, **options):
-        assert np.isnan(cache._storage["values"].view(cache.dtype).astype(F32)).any()
+        assert np.isnan(
+            cache.view(cache.dtype).storage["values"].view(cache.dtype).astype(F32)
+        ).any()
         return turboquant.attend(q, cache, **options)
 
     assert failures(is_dirty, "turboquant.attend", [0], plain=True, bits=16) == ""

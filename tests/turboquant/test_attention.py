@@ -6,11 +6,11 @@ from helpers import DATA, assert_all_same, assert_same_bytes, gaussian, host, on
 from helpers.turboquant import (
     FORMATS,
     attend_on,
+    code_formats,
     every_format,
     filled,
     filled_over_nan,
     float64_attention,
-    paged_formats,
     stored,
     tokens,
 )
@@ -128,7 +128,7 @@ def attention_error(device, q, k, v, bits):
     return relative_error(output, float64_attention(q, k, v)[0])
 
 
-@paged_formats
+@code_formats
 def test_outlier_channels_cost_little(device, bits):
     (k, v), q = tokens(0, 1, 1000, 1, 128, F32), gaussian(5, 1, 4, 4, 128)
     shifted = k + 100 * np.isin(np.arange(128), [3, 40, 77, 126]).astype(F32)

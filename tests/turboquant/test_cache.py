@@ -10,9 +10,9 @@ from helpers import assert_all_same, assert_same_bytes, gaussian, host, on, rela
 from helpers.turboquant import (
     FORMATS,
     attend_on,
+    code_formats,
     every_format,
     filled,
-    paged_formats,
     stored,
     tokens,
 )
@@ -46,7 +46,7 @@ def test_any_chunks_give_the_same_cache(device, bits, chunks):
     assert_all_same(stored(cache), stored(filled("cpu", k, v, counts=lengths, bits=bits)))
 
 
-@paged_formats
+@code_formats
 def test_the_first_and_the_latest_tokens_stay_exact(device, bits):
     """One append of far more tokens than the ring holds."""
     k, v = tokens(0, 1, 324, 2, 64, F16)
@@ -57,7 +57,7 @@ def test_the_first_and_the_latest_tokens_stay_exact(device, bits):
         assert np.flatnonzero(is_exact).tolist() == [*range(4), *range(292, 324)]
 
 
-@paged_formats
+@code_formats
 @pytest.mark.parametrize("head_dim", [96, 128, 256])
 def test_distortion_is_that_of_lloyd_max(device, bits, head_dim):
     k, v = (
@@ -90,7 +90,7 @@ def test_bits_an_element(bits, limit):
     assert turboquant.Cache(1, 1, 128, 4096, bits=bits).bytes_used == 0
 
 
-@paged_formats
+@code_formats
 @pytest.mark.parametrize(("dtype", "size"), [(F16, 15000), (BF16, 1e30), (BF16, 1e-25)])
 def test_any_norm_keeps_its_precision(device, bits, dtype, size):
     k, v = ((x.clip(-4, 4) * size).astype(dtype) for x in tokens(0, 1, 100, 1, 128, F32))
@@ -98,7 +98,7 @@ def test_any_norm_keeps_its_precision(device, bits, dtype, size):
         assert relative_error(decoded, given_) ** 2 < LLOYD_MAX[bits]
 
 
-@paged_formats
+@code_formats
 def test_a_token_that_is_not_finite_spoils_no_other(device, bits):
     k, v = tokens(0, 1, 100, 1, 64)
     k[0, 9, 0, 1], v[0, 40, 0, 2] = np.inf, np.nan
@@ -257,7 +257,7 @@ def test_an_interrupted_call_appends_nothing(bits, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("metrale.reference.turboquant.attention._attend", interrupt)
+        patch.setattr("metrale.reference.attention.twin._attend", interrupt)
         with pytest.raises(KeyboardInterrupt):
             turboquant.attend(k, cache, k=k, v=v)
     assert_all_same(stored(cache), before)

@@ -21,17 +21,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from metrale import turboquant
+from metrale.attention import prefill
 from metrale.reference import H100, Gpu
+from metrale.reference.attention.prefill import weight_at
 from metrale.reference.floats import BF16, F16, F32
 from metrale.reference.turboquant import Layout, PromptPlan, plan
-from metrale.reference.turboquant.prompts import weight_at
-from metrale.turboquant import prompts
 
 ONE_SM = Gpu(90, 1)
 with_and_without_splits = pytest.mark.parametrize("gpu", [H100, ONE_SM], ids=["splits", "whole"])
 
 
-def test_these_tests_take_the_prompts_kernel():
+def test_these_tests_take_the_prefill_kernel():
     for bits in FORMATS:
         whole, split = (plan(Layout(2, 1, 32, 9, bits), 64, 4, gpu=gpu) for gpu in (ONE_SM, H100))
         assert isinstance(whole, PromptPlan)
@@ -242,7 +242,7 @@ def test_a_graph_takes_a_prompt_piece_by_piece(cp, bits):
 @with_and_without_splits
 @pytest.mark.parametrize("room", [1, 2])
 def test_requests_are_decoded_a_few_at_a_time(monkeypatch, bits, gpu, room):
-    monkeypatch.setattr(prompts, "WORKSPACE_BYTES", room * 4 * 2 * 512 * 64)
+    monkeypatch.setattr(prefill, "WORKSPACE_BYTES", room * 4 * 2 * 512 * 64)
     both(partial(exercise, gpu, bits, [400, 30, 450, 260, 0], 2, 4, 64, 64))
 
 
