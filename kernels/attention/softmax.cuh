@@ -74,7 +74,7 @@ template <class Half> struct RowSoftmax {
   static constexpr float SLACK = 4.f, HIGHEST = is_same<Half, F16> ? 15.f : SLACK, RANGE = 127.f + HIGHEST;
   float ceiling = EMPTY_MAX, sum = 0.f;  // of this lane's weights
 
-  // 2^(HIGHEST - RANGE * depth), within 3e-6, for a depth from 0 to 1. The lowest octave is only tiny, and 1 gives zero.
+  // 2^(HIGHEST - RANGE * depth), within 3e-6, for a depth from 0 to 1. The lowest octave is only tiny; 1 gives zero.
   static DEVICE float weight_at(float depth) {
     constexpr float ROUNDER = 0x1.8p23f + HIGHEST;
     const float shifted = fmaf(depth, -RANGE, ROUNDER), fraction = fmaf(depth, -RANGE, ROUNDER - shifted);

@@ -1,4 +1,4 @@
-// Split-KV: how a request's tokens are shared out. reference/attention/plans.py has the reasons and the same arithmetic.
+// Split-KV: how a request's tokens are shared out. reference/attention/plans.py has the reasons, and is the twin.
 #pragma once
 #include "kv/view.cuh"
 #include "ptx/pdl.cuh"

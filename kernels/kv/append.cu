@@ -1,7 +1,7 @@
 // Appends new keys and values, [request][token][head][WIDTH], to a cache of Traits::Format, and advances its lengths.
 //
-// Grid: [request][block][head], with `head_blocks` for each head, of which BLOCKS_PER_SM (if not 0) must fit an SM.
-// The format's Encoder gives the warps their roles. Barriers: __syncthreads, once the length is known.
+// Grid: [request][block][head], with `head_blocks` for each head. The format's Encoder gives the warps their roles.
+// Barriers: __syncthreads, once the length is known.
 #pragma once
 #include "formats/kv/format.cuh"
 #include "kv/reservation.cuh"
@@ -18,7 +18,7 @@ struct AppendParams {
 };
 
 template <class Traits>
-__global__ void __launch_bounds__(CODEC_THREADS, Traits::BLOCKS_PER_SM)
+__global__ void __launch_bounds__(CODEC_THREADS, Traits::Format::BLOCKS_PER_SM)
     append_tokens(const __grid_constant__ AppendParams params) {
   using Encoder = typename Traits::Format::Encoder;
   __shared__ typename Encoder::Shared shared;

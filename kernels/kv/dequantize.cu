@@ -2,7 +2,7 @@
 // prefill attention, which reads a ring where it lies, so they leave out its tokens.
 //
 // Grid: x is [request][head], and the blocks along y share that head's tokens. Even warps take keys, and odd ones
-// values. Barriers: __syncthreads, if the format's Decoder has tables to fill.
+// values; `pair` numbers the two of each. Barriers: __syncthreads, if the format has tables to fill.
 #pragma once
 #include "formats/kv/format.cuh"
 #include "ptx/pdl.cuh"
@@ -22,14 +22,16 @@ __global__ void __launch_bounds__(CODEC_THREADS)
   using Decoder = typename Traits::Format::Decoder;
   __shared__ typename Decoder::Shared shared;
   pdl_launch_dependents();
+  const auto rows = params.rows;  // read where they lie, they cost 30 registers and a block on each SM
   const Side side = Side(warp_id() % 2);
-  const int heads = params.view.heads, request = params.rows.first_request + blockIdx.x / heads;
-  const CodecTask task = {request, int(blockIdx.x % heads), int(blockIdx.y), int(gridDim.y)};
+  const int pair = warp_id() / 2, heads = params.view.heads;
+  const int head = blockIdx.x % heads, request = rows.first_request + blockIdx.x / heads;
+  const CodecTask task = {request, head, int(blockIdx.y), int(gridDim.y)};
   shared.fill(params.view);
   pdl_wait();
-  const Span span = request < params.rows.end_request ? params.lengths[request].span : Span{};
+  const Span span = request < rows.end_request ? params.lengths[request].span : Span{};
   const int length = params.skips_idle && span.length == span.before ? 0 : span.length;
-  Decoder::dequantize(params.view, params.rows, task, side, length, shared);
+  Decoder::dequantize(params.view, rows, task, side, pair, length, shared);
 }
 
 }  // namespace metrale::kv

@@ -80,9 +80,9 @@ def variant(kernel: Kernel, target: Target, **traits: object) -> Variant:
 def _append_launch(target: Target, tokens: int) -> tuple[Launch[AppendParams], int]:
     form = target.layout.format
     blocks = ceil_div(tokens, form.encoder_tokens)
-    if form.encoders_per_sm:
-        blocks = min(blocks, max(target.gpu.sms * form.encoders_per_sm // target.heads, 1))
-    chosen = variant(APPEND, target, BLOCKS_PER_SM=form.encoders_per_sm)
+    if form.blocks_per_sm:
+        blocks = min(blocks, max(target.gpu.sms * form.blocks_per_sm // target.heads, 1))
+    chosen = variant(APPEND, target)
     return Launch(chosen, target.device, target.heads * blocks, _THREADS, pdl=True), blocks
 
 

@@ -98,8 +98,8 @@ def packed_view(layout: Geometry, storage: Storage) -> PackedView:
 
 def format_traits(form: Format, dtype: np.dtype) -> dict[str, object]:
     """A kernel's Traits::Format."""
-    traits = {"Element": dtype, "WIDTH": form.width, **form.constants()}
-    return {"FormatTraits": traits, "Format": f"{form.cuda_type}<FormatTraits>"}
+    traits = {"Element": dtype, "WIDTH": form.width, "BLOCKS_PER_SM": form.blocks_per_sm}
+    return {"FormatTraits": traits | form.constants(), "Format": f"{form.cuda_type}<FormatTraits>"}
 
 
 def as_rows(value: Array, dtype: np.dtype, width: int) -> Array:

@@ -1,7 +1,6 @@
 """Attention for few queries, in the order of kernels/attention/decode."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 import numpy as np
@@ -33,9 +32,8 @@ def partials(
         for some in slabs(len(ends), most=row_count):
             found = _split_partials(reader, rows[heads, some], ends[some], request, plan)
             if request.exact:
-                exact = partial(request.exact.at, heads)
-                first = _exact_partials(exact, rows[heads, some], ends[some], request, plan)
-                found = concatenated(first, found)
+                exact = _exact_partials(heads, rows[heads, some], ends[some], request, plan)
+                found = concatenated(exact, found)
             yield heads, some, found
 
 
@@ -44,11 +42,7 @@ def _split_partials(
 ) -> Partial:
     """A partial [heads, rows] for each split."""
     form = request.view.layout.format
-    steps, last, size = (
-        form.steps_at(request.length),
-        form.steps_at(int(ends[-1])),
-        form.step_tokens,
-    )
+    steps, last = form.steps_at(request.length), form.steps_at(int(ends[-1]))
     splits, busy = plan.splits(steps), min(plan.splits(steps), steps)
     warp_steps = [
         range(split + rank * splits, last, plan.kv_warps * splits)
@@ -58,26 +52,22 @@ def _split_partials(
     read = form.read_at(ends)
     tokens = np.arange(read[-1])
     is_visible = request.mask.is_visible(form.first_read + tokens, ends) & (tokens < read[:, None])
-    lanes = in_turn(size, 8)
-    if plan.rows == 4 and size == GROUP_TOKENS:  # idle columns take the second tile
+    lanes = in_turn(form.step_tokens, 8)
+    if plan.rows == 4 and form.step_tokens == 2 * SLICE:  # idle columns take the second tile
         lanes = lanes.reshape(16, 2)
     warps = _mainloop(reader, q, request.factor, is_visible, warp_steps, lanes)
     by_rank = Partial(*(field.reshape(plan.kv_warps, busy, *field.shape[1:]) for field in warps))
-    largest = np.fmax.reduce(by_rank.largest)
-    rescale = (
-        exp2_of_negative(by_rank.largest - largest)
-        if plan.kv_warps > 1
-        else np.ones_like(by_rank.largest)
-    )
+    largest = np.fmax.reduce(by_rank.max)
+    rescale = exp2_of_negative(by_rank.max - largest) if plan.kv_warps > 1 else np.float32(1)
     weight_sums = np.zeros((*largest.shape, 16), F32)
     weight_sums[..., : plan.kv_warps] = np.moveaxis(by_rank.sum * rescale, 0, -1)
-    sums = by_rank.sums * rescale[..., None]
+    sums = by_rank.sums * np.expand_dims(rescale, -1)
     even, odd = (sum(sums[parity::2], np.zeros_like(sums[0])) for parity in range(2))
     return Partial(largest, sum_across(weight_sums), reader.rotated_back(even + odd))
 
 
 def _exact_partials(
-    rows_at: Callable, q: np.ndarray, ends: np.ndarray, request: Request, plan: Plan
+    heads: slice, q: np.ndarray, ends: np.ndarray, request: Request, plan: Plan
 ) -> Partial:
     """The ring's steps go round the first four partials, and the exact prefix to the next."""
     groups = request.view.layout.format.groups_at(ends)
@@ -94,7 +84,8 @@ def _exact_partials(
         warp_steps[RING_STEPS % plan.exact_splits].append(0)
     for index, step in enumerate(ring):
         warp_steps[step % min(plan.exact_splits, RING_STEPS)].append(1 + index)
-    reader = Reader(rows_at(positions))
+    assert request.exact
+    reader = Reader(request.exact.at(heads, positions))
     return _mainloop(reader, q, request.factor, is_visible, warp_steps, in_turn(SLICE, 8))
 
 

@@ -104,10 +104,8 @@ def merge_partials(partials: Partial, lanes: int = 1) -> Partial:
     partials = concatenated(partials, empty_partial((-count % (lanes * _AHEAD), *shape)))
     largest, (_, lane_sums, sums) = empty_partial(tuple(shape)).max, empty_partial((lanes, *shape))
     for first in range(0, count, lanes * _AHEAD):
-        earlier, largest = (
-            largest,
-            np.fmax(largest, np.fmax.reduce(partials.max[first : first + lanes * _AHEAD])),
-        )
+        peak = np.fmax.reduce(partials.max[first : first + lanes * _AHEAD])
+        earlier, largest = largest, np.fmax(largest, peak)
         rescale = exp2_of_negative(earlier - largest)
         lane_sums, sums = lane_sums * rescale, sums * rescale[..., None]
         for start in range(first, first + lanes * _AHEAD, lanes):

@@ -80,8 +80,8 @@ class Format:
     """The queries of a KV head from which the prefill kernel wins, though it must dequantise."""
     encoder_tokens = 64
     """That a block appends at once."""
-    encoders_per_sm = 0
-    """If not 0, only so many blocks run, and each goes on to further tokens."""
+    blocks_per_sm = 0
+    """If not 0, its encoder leaves registers for so many blocks, and an append launches no more."""
 
     def __init__(self, head_dim: int) -> None:
         self.head_dim, self.width = head_dim, round_up(head_dim, SLICE)
@@ -89,7 +89,7 @@ class Format:
         """Those of the kernels' View."""
 
     def constants(self) -> dict[str, object]:
-        """The traits of its CUDA type, but for Element and WIDTH."""
+        """The traits of its CUDA type, but for Element, WIDTH and BLOCKS_PER_SM."""
         return {}
 
     def reader_bytes(self, rows: int, kv_warps: int, workers: int) -> int:

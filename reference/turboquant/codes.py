@@ -44,7 +44,7 @@ class Codes(rotation.Rotated):
     def __init__(self, head_dim: int, seed: int, layer: int, bits: int) -> None:
         super().__init__(head_dim, round_up(head_dim, SLICE), seed, layer)
         self.bits, self.magnitudes = bits, _MAGNITUDES[bits]
-        self.encoders_per_sm = 4 if self.width <= 128 else 2
+        self.blocks_per_sm = 4 if self.width <= 128 else 2
 
     def constants(self) -> dict[str, object]:
         gain = _cell_gain(self.bits, self.width)

@@ -120,7 +120,7 @@ def variants(gpu):
     ]:
         target = Target(Layout(2, 2, head_dim, 1 << 22, bits), dtype, 0, gpu)
         few, form = plan(target.layout, count, 4, gpu=gpu), target.layout.format
-        yield kernels.variant(kernels.APPEND, target, BLOCKS_PER_SM=form.encoders_per_sm)
+        yield kernels.variant(kernels.APPEND, target)
         yield kernels.variant(kernels.DEQUANTIZE, target, Output=F32)
         yield decode.variant(target, few, 4)
         if isinstance(many := plan(target.layout, count * 64, 4, gpu=gpu), PromptPlan):

@@ -67,7 +67,7 @@ def test_distortion_is_that_of_lloyd_max(device, bits, head_dim):
     distortion = relative_error(values, v[:, 4:516]) ** 2
     # The table is for a Gaussian. A short unit vector has lighter tails, and does better.
     assert (0.95 if head_dim >= 128 else 0.9) < distortion / LLOYD_MAX[bits] < 1.05
-    # A page's mean takes a thirty-second of random keys' energy away.
+    # A group's mean takes a thirty-second of random keys' energy away.
     assert relative_error(keys, k[:, 4:516]) ** 2 == pytest.approx(distortion * 31 / 32, rel=0.03)
 
 

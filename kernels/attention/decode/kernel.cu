@@ -60,7 +60,8 @@ template <class C> DEVICE void prefetch_exact(const Task<C>& task) {
 
 // Prefetches the start of a work item, and returns its steps, for a length that earlier kernels may yet change.
 template <class C>
-DEVICE Steps guess_steps(const Task<C>& task, const typename C::Plan& plan, const Worker<C>& worker, Shared<C>& shared) {
+DEVICE Steps guess_steps(const Task<C>& task, const typename C::Plan& plan, const Worker<C>& worker,
+                         Shared<C>& shared) {
   constexpr int EARLY_STEPS = 2;  // of each warp
   const Work<C> work(task, task.read_span());
   if (work.rows <= 0) return task.no_steps();
@@ -81,7 +82,7 @@ __global__ void __maxnreg__(Traits::REGISTERS)
   extern __shared__ Shared<C> decode_memory[];
   Shared<C>& shared = decode_memory[0];
   const Inputs& in = params.inputs;
-  const auto plan = params.plan;
+  const auto& plan = params.plan;
   const int warp = warp_id();
   const Worker<C> worker = {warp / C::KV_WARPS, warp % C::KV_WARPS};
   const bool is_spare = C::HAS_SPARE_WARP && warp == C::WARPS;

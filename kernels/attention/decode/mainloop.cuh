@@ -16,7 +16,7 @@ template <class C, class Reader> struct Mainloop {
   using Scores = float[TILES][SETS][4];
   ColumnSoftmax<SETS, SLICES, FOLDS> softmax;
 
-  // A weight of zero does not hide a NaN or an infinity, so such a value becomes zero and its score a NaN, to be masked.
+  // A weight of zero does not hide a NaN or an infinity, so such a value becomes zero and its score a maskable NaN.
   static DEVICE void apply_mask(Scores& scores, Reader& reader, const Work<C>& work, int step) {
     bool was_non_finite[TILES][2] = {};
     reader.zero_non_finite(was_non_finite);

@@ -14,7 +14,8 @@ template <class C> struct Shared {
 };
 
 // After this the warps have the same max for each query, so their partials only need adding.
-template <class C, class Softmax> DEVICE void agree_on_max(Softmax& softmax, const Worker<C>& worker, Shared<C>& shared) {
+template <class C, class Softmax>
+DEVICE void agree_on_max(Softmax& softmax, const Worker<C>& worker, Shared<C>& shared) {
   constexpr int LAST = C::KV_WARPS - 1;
   float(*const maxes)[C::ROWS] = shared.maxes + worker.index * C::KV_WARPS;
 #pragma unroll

@@ -85,7 +85,7 @@ template <class C> class Consumer {
     pin(weights), pin(sums);
   }
 
-  // A query that contains a value that was zeroed for not being finite gives NaN. Each lane of a quad looks at 32 entries.
+  // A query that sees a value that zero_non_finite removed gives NaN. Each lane of a quad looks at 32 entries.
   DEVICE void poison_rows(const Work<C>& work, int tile, const RowBits& non_finite) {
     const int first = work.first_entry(tile) + WARP * lane_t();
 #pragma unroll 1

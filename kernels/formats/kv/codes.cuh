@@ -110,13 +110,13 @@ template <class F> struct CodesDecoder {
   }
 
   template <class Float>
-  static DEVICE void dequantize(const View& view, const DenseRows<Float>& dense, CodecTask task, Side side, int length,
-                                const Shared& shared) {
-    const int groups = groups_at(length), tile = warp_id() / 2;
+  static DEVICE void dequantize(const View& view, const DenseRows<Float>& dense, CodecTask task, Side side, int pair,
+                                int length, const Shared& shared) {
+    const int groups = groups_at(length);
 #pragma unroll 1
     for (int group = task.block; group < groups; group += task.blocks)
-      decode_tile(view, dense, shared, side, task.request, task.head, group, tile);
-    ExactDecoder<F>::dequantize(view, dense, task, side, length, {}, groups);
+      decode_tile(view, dense, shared, side, task.request, task.head, group, pair);
+    ExactDecoder<F>::dequantize(view, dense, task, side, pair, length, {}, groups);
   }
 };
 

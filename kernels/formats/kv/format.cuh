@@ -5,6 +5,7 @@
 //   Element, WIDTH                   the type of the tokens and queries that it is given; the head size after padding
 //   SLICES, RUN                      how a quad of lanes holds a row (kv/rows.cuh)
 //   HAS_RING                         whether it keeps an exact prefix and ring beside quantisation groups (kv/view.cuh)
+//   BLOCKS_PER_SM                    that its Encoder must leave registers for; 0 for any number
 //   Encoder::append                  a block's part in an append (kv/append.cu)
 //   Decoder::dequantize              a block's part in making dense rows (kv/dequantize.cu), for prefill attention too
 //   Reader<Config>                   a warp's access to the stored bytes, for decode attention

@@ -60,12 +60,12 @@ template <class F> struct ExactDecoder {
   using Shared = NoTables;
 
   template <class Float>
-  static DEVICE void dequantize(const View& view, const DenseRows<Float>& dense, CodecTask task, Side side, int length,
-                                const Shared&, int groups = 0) {
+  static DEVICE void dequantize(const View& view, const DenseRows<Float>& dense, CodecTask task, Side side, int pair,
+                                int length, const Shared&, int groups = 0) {
     const int count = dense.IS_NARROW ? min(length, EXACT_PREFIX) : length - groups * GROUP_TOKENS;
     const ExactRows<F> rows(view, {}, side, task.request, task.head, length);
 #pragma unroll 1
-    for (int number = 2 * task.block + warp_id() / 2; number < count; number += 2 * task.blocks) {
+    for (int number = 2 * task.block + pair; number < count; number += 2 * task.blocks) {
       const int position = number < EXACT_PREFIX ? number : number + groups * GROUP_TOKENS;
       for (int column = lane_id(); column < dense.columns; column += WARP) {
         const float value = to_float(rows.slot(position)[column]);

@@ -30,11 +30,10 @@ template <class F> struct QjlDecoder {
   using Shared = NoTables;
 
   template <class Float>
-  static DEVICE void dequantize(const View& view, const DenseRows<Float>& dense, CodecTask task, Side side, int length,
-                                const Shared&) {
+  static DEVICE void dequantize(const View& view, const DenseRows<Float>& dense, CodecTask task, Side side, int pair,
+                                int length, const Shared&) {
     const turboquant::Regions<F> regions(view, side, task.request, task.head);
-    const u32 first = u32(task.block) * CODEC_WARPS + warp_id(), warps = task.blocks * CODEC_WARPS;
-    for (int position = first / 2; position < length; position += warps / 2) {
+    for (int position = 2 * task.block + pair; position < length; position += 2 * task.blocks) {
       const auto x = regions.decode(view, side, position);
       Float* const row = dense.row(side, task.request, position, task.head, view.heads);
 #pragma unroll

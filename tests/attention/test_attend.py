@@ -99,7 +99,7 @@ def test_a_chunk_is_decoding_token_by_token(device, bits):
 @every_format
 @pytest.mark.parametrize("poison", [1e4, np.inf, np.nan])
 def test_no_query_sees_a_later_token(device, bits, poison):
-    """Token 49 shares its page with the 13 before it, and its tile of queries too."""
+    """Token 49 shares its group with the 13 before it, and its tile of queries too."""
     (k, v), q = tokens(0, 1, 140, 1, 64), gaussian(5, 1, 140, 1, 64)
 
     def run(k, v):
