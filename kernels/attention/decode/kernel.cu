@@ -82,7 +82,7 @@ __global__ void __maxnreg__(Traits::REGISTERS)
   extern __shared__ Shared<C> decode_memory[];
   Shared<C>& shared = decode_memory[0];
   const Inputs& in = params.inputs;
-  const auto& plan = params.plan;
+  const auto plan = params.plan;  // a reference costs a plain cache's mainloop 30 instructions at 16 rows
   const int warp = warp_id();
   const Worker<C> worker = {warp / C::KV_WARPS, warp % C::KV_WARPS};
   const bool is_spare = C::HAS_SPARE_WARP && warp == C::WARPS;

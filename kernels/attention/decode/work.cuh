@@ -20,8 +20,9 @@ struct Coordinates {
 // Of the items where each tile has so many splits. The last tiles see the most tokens, so they come first.
 template <class C> DEVICE Coordinates coordinates_of(const Inputs& in, u32 index, u32 splits) {
   const u32 tiles = query_tiles<C>(in.batch), head_index = index / tiles / splits;
-  const int request = head_index / in.view.heads, head = head_index % in.view.heads, split = index / tiles % splits;
-  return {request, head, split, int((tiles - 1 - index % tiles) * C::ROWS)};
+  const int request = head_index / in.view.heads, head = head_index % in.view.heads;
+  const int split = index / tiles % splits, first_row = (tiles - 1) * C::ROWS - index % tiles * C::ROWS;
+  return {request, head, split, first_row};
 }
 
 // What is known of a work item without the request's length.

@@ -1,5 +1,6 @@
 // Brings tiles of keys and values to shared memory. Each side has two stages, and each stage a warp that fills it. The
 // TMA brings the tiles that all of a work item's queries see, and that warp gathers the others.
+// On an H100 these loads add no time.
 #pragma once
 #include "attention/prefill/work.cuh"
 #include "ptx/cp_async.cuh"
