@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import nvfp4
+from ..formats.weights import format_of
 from ..reference.floats import E4M3_LARGEST, E4M3_LEAST_NORMAL
 from .checkpoint import Checkpoint, OtherFormatError
 from .files import CheckpointError
-from .layers import FLOAT_DTYPES, is_calibration, largest_magnitude, weight_bound
+from .layers import FLOAT_DTYPES, is_calibration, largest_magnitude
 from .layouts import LAYOUTS, SCALES, Layout
 
 _SIGNED_FLOATS = (*FLOAT_DTYPES, "F8_E4M3", "F8_E5M2")
@@ -96,7 +97,7 @@ def _check_scales(module: str, weight: nvfp4.Tensor) -> Iterator[Finding]:
     if top > max(sum(below), _LEAST_SATURATED_BLOCKS, _LEAST_SATURATED_SHARE * blocks):
         yield Finding("saturated", some(top, "the largest scale, 448; they were probably clipped"))
 
-    if (largest := weight_bound(weight)) > _LARGEST_LIKELY_WEIGHT:
+    if (largest := format_of(weight).bound(weight)) > _LARGEST_LIKELY_WEIGHT:
         message = f"{module}: weights reach {largest:.3g}; the global scale may be inverted"
         yield Finding("inverted", message)
 

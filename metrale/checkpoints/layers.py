@@ -7,7 +7,6 @@ import numpy as np
 
 from .. import nvfp4
 from ..common.arrays import FLOATS
-from ..reference.floats import E4M3_VALUES
 from ..reference.nvfp4 import BLOCK
 
 TOWER_WORDS = ("vision", "visual", "audio", "projector")
@@ -16,7 +15,6 @@ OTHER_TOWER = re.compile(rf"(.*({'|'.join(TOWER_WORDS)})|(.*\.)?mtp\.)")
 FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 """As safetensors names them."""
 
-_LARGEST_CODE = 6
 _LOOKUP_TABLE = re.compile(r"(embed_tokens|embed_in|embed_positions|embeddings?|wte|wpe|^shared)$")
 _CALIBRATION = re.compile(
     r"""(^|\.)_?(
@@ -57,13 +55,6 @@ def kind_of(name: str) -> str:
 def in_order(names: Iterable[str]) -> list[str]:
     """Sorted, with layer 2 before layer 10."""
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
-
-
-def weight_bound(weight: nvfp4.Tensor) -> float:
-    """The largest magnitude that its scales allow."""
-    scale = weight.global_scale.astype(float)
-    unit = (1 / scale if weight.divides else scale).max()
-    return float(_LARGEST_CODE * unit * E4M3_VALUES[weight.scales.max()])
 
 
 def largest_magnitude(values: np.ndarray) -> float:

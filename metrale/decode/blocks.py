@@ -18,15 +18,15 @@ from ..attention.inputs import Batch
 from ..attention.output import Wanted, checked_scale
 from ..common import arrays
 from ..common.arrays import FLOATS, Array, Device
+from ..formats.weights import Weight, format_of
 from ..gemm import fused
 from ..gemm.fused import RUN
 from ..kv.view import Lengths, View
-from ..nvfp4 import Tensor
 from ..reference.attention.mask import CAUSAL, FULL
-from ..reference.floats import BF16, F16, F32
+from ..reference.floats import BF16, F32
 from . import checks
 from .heads import MAX_HEADS, Heads, checked_rope
-from .projections import Matrix, Norm, Projection, matrix, moved, vector
+from .projections import Norm, Projection, matrix, moved, vector
 from .stages import add
 
 
@@ -55,7 +55,7 @@ class _Block:
         return self._first.nbytes + self._last.nbytes + vectors
 
     @property
-    def weights(self) -> tuple[Matrix, Matrix]:
+    def weights(self) -> tuple[Weight, Weight]:
         """The two fused matrices, in the order that they are used, with their rows as stored."""
         return self._first.weight, self._last.weight
 
@@ -73,7 +73,7 @@ class _Block:
         arrays.require_device(f"{operation}: x", device, self._device)
         arrays.require_shape(f"{operation}: x", x.shape, (*x.shape[:-1], self.hidden))
         for weight in self.weights:
-            if not isinstance(weight, Tensor) and weight.dtype == F16 != x.dtype:
+            if not format_of(weight).accepts(x.dtype):
                 raise TypeError(f"{operation}: x has dtype {x.dtype}, but the weights are float16")
         if residual is None or residual is False:
             residual = None
@@ -107,10 +107,10 @@ class Attention(_Block):
     def __init__(
         self,
         norm: Array,
-        q: Matrix,
-        k: Matrix,
-        v: Matrix,
-        o: Matrix,
+        q: Weight,
+        k: Weight,
+        v: Weight,
+        o: Weight,
         *,
         heads: int,
         q_bias: Array = None,
@@ -192,7 +192,7 @@ class Attention(_Block):
             q, k, v = split(self._first(rows, self._norm), starts)
             return Batch(q, lengths, cache.checked_tokens("decode.attention", k, v, None))
         if self._is_in_runs and fused.abilities(rows, self._first.weight).norms:
-            qkv = self._first.appended(rows, self._norm, split.appending_fields(view, lengths))
+            qkv = self._first.appended(rows, self._norm, split.epilogue_params(view, lengths))
             q = qkv[..., : self.heads * self.head_dim].reshape(1, 1, self.heads, self.head_dim)
             return Batch(q, lengths)
         return Batch(split.appending(self._first(rows, self._norm), view, lengths), lengths)
@@ -207,9 +207,9 @@ class Mlp(_Block):
     def __init__(
         self,
         norm: Array,
-        gate: Matrix,
-        up: Matrix,
-        down: Matrix,
+        gate: Weight,
+        up: Weight,
+        down: Weight,
         *,
         gate_bias: Array = None,
         up_bias: Array = None,

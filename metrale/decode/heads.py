@@ -10,6 +10,7 @@ from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import FLOATS, Array, Device
 from ..gemm.fused import RUN
+from ..gemm.fusion import RopeAppendParams, RopeTables
 from ..kv.view import Lengths, PackedView, View, format_traits
 from ..reference import Gpu
 from ..reference.floats import F32
@@ -24,12 +25,6 @@ MAX_HEADS = 1 << 16
 MAX_HEAD_DIM = 1024
 
 _NAME, _WARPS = "decode.split_heads", 4
-
-
-class RopeTables(Struct):
-    cosines: Pointer
-    sines: Pointer
-    positions: I32
 
 
 class HeadsParams(Struct):
@@ -129,14 +124,17 @@ class Heads(NamedTuple):
         self._launch(qkv, (q, None, None), (lengths.address, REQUEST_WORDS), view, lengths.address)
         return q
 
-    def appending_fields(self, view: View, lengths: Lengths) -> tuple[int, ...]:
-        """Those of the kernels' Appending, for a product that does the same."""
-        stored = lengths.address, *(view.storage[side].data.ptr for side in SIDES)
+    def epilogue_params(self, view: View, lengths: Lengths) -> RopeAppendParams:
+        """For a product that does the same."""
+        keys, values = (view.storage[side].data.ptr for side in SIDES)
         sizes = self.heads, self.kv_heads, view.layout.format.head_dim, view.layout.capacity
-        return *self._tables(), *stored, *sizes
+        return RopeAppendParams(self._tables(), lengths.address, keys, values, *sizes)
 
-    def _tables(self) -> tuple[int, ...]:
-        return (*map(arrays.address, self.rope), len(self.rope[0])) if self.rope else (0, 0, 0)
+    def _tables(self) -> RopeTables:
+        if self.rope is None:
+            return zeroed(RopeTables)
+        cos, sin = self.rope
+        return RopeTables(cos.data.ptr, sin.data.ptr, len(cos))
 
     def _head_dim(self, qkv: Array) -> int:
         return qkv.shape[2] // (self.heads + 2 * self.kv_heads)
@@ -160,7 +158,7 @@ class Heads(NamedTuple):
             qkv.data.ptr,
             tuple(map(arrays.address, outputs)),
             (arrays.address(self.q_norm), arrays.address(self.k_norm)),
-            RopeTables(*self._tables()),
+            self._tables(),
             *starts,
             request_blocks=blocks,
             tokens=tokens,

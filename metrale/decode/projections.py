@@ -14,8 +14,6 @@ from ..gemm.fused import RUN, Norm
 from ..reference.floats import F32
 from . import stages
 
-Matrix = Weight
-
 
 def moved(value: Weight, device: Device) -> Weight:
     """A weight or a vector, or None."""
@@ -90,9 +88,8 @@ class Projection(NamedTuple):
         params = fusion.ResidualParams(residual.data.ptr, factor)
         return fused.linear(x, self.weight, self.bias, None, fusion.RESIDUAL, params, residual, out)
 
-    def appended(self, x: Array, norm: Norm, appending: tuple[int, ...]) -> Array:
+    def appended(self, x: Array, norm: Norm, params: fusion.RopeAppendParams) -> Array:
         """The product that ends with RoPE and the append. Its result starts with the queries."""
-        params = fusion.RopeAppendParams(fusion.RopeTables(*appending[:3]), *appending[3:])
         return fused.linear(x, self.weight, self.bias, norm, fusion.ROPE_APPEND, params)
 
 

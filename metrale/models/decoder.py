@@ -58,8 +58,7 @@ class Weights(NamedTuple):
                     yield "experts", part.experts.sizes.values, part.experts.nbytes
                     yield "experts", 0, part.norm.nbytes
                 else:
-                    shapes = part._first.weight.shape, part._last.weight.shape
-                    yield purpose, sum(map(math.prod, shapes)), part.nbytes
+                    yield purpose, sum(math.prod(w.shape) for w in part.weights), part.nbytes
         yield "last norm", 0, self.norm.nbytes
 
 
@@ -121,7 +120,7 @@ class Model(Summarized):
             "layers": config.layers,
             "hidden": config.hidden,
             "weights": "nvfp4" if self.is_quantized else "bf16",
-            "recipe": shared_recipe(layer.attention._last.weight for layer in layers),
+            "recipe": shared_recipe(layer.attention.weights[1] for layer in layers),
             "kv": self.kv,
             "device": self.device,
         }

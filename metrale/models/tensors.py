@@ -26,7 +26,8 @@ class Tensors:
 
     def matrix(self, module: str, shape: tuple[int, int] | None = None) -> Weight:
         """BF16 or NVFP4. Without a shape, it may also be a stack of matrices."""
-        weight, fields = self.file.weight(module, copy=False), self.file.fields(module)
+        weight: Weight = self.file.weight(module, copy=False)
+        fields = self.file.fields(module)
         if shape and weight.shape != shape:
             raise CheckpointError(f"{module} has shape {weight.shape}; config.json implies {shape}")
         if len(weight.shape) < 2 or 0 in weight.shape:
@@ -34,7 +35,7 @@ class Tensors:
         if not format_of(weight).is_quantized:
             return self._floats(fields["weight"], weight, BF16)
         self._used.update(name for field, name in fields.items() if field in _WEIGHT_FIELDS)
-        if format_of(weight).overflows(weight):
+        if format_of(weight).bound(weight) > float(np.finfo(F32).max):
             raise CheckpointError(f"{module} has a global scale that makes its weights infinite")
         return weight
 

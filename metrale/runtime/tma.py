@@ -14,7 +14,7 @@ _REMEMBERED_ADDRESSES = 256
 
 
 class TmaLayout(NamedTuple):
-    """An array, and the tile that one load takes. Each tuple starts with the contiguous dimension."""
+    """An array and the tile that a load takes. Each tuple starts with the contiguous axis."""
 
     itemsize: int
     sizes: tuple[int, ...]

@@ -97,7 +97,9 @@ def attend(
     if not q.size:
         return output, lse
     dims = code_dims, head_dim - code_dims
-    plan = plan or plans.plan(lse.size // heads, heads, tuple(map(planned_rows, ordered)), dims, gpu=gpu)
+    plan = plan or plans.plan(
+        lse.size // heads, heads, tuple(map(planned_rows, ordered)), dims, gpu=gpu
+    )
     factor = factor_of(head_dim**-0.5 if scale is None else scale)
     sink = np.full(heads, -np.inf, F32) if sinks is None else sinks.astype(F32) * LOG2_E
     sink = np.minimum(sink, np.finfo(F32).max)
@@ -189,7 +191,9 @@ def _partials(
         first, *others = map(tensor_core_dot, _slices(q, code_dims), _slices(rows, code_dims))
         products, lanes = sum(others, first), 16
     scores = np.where(valid[:, None], products * factor, -np.inf)
-    steps = (Step(scores[i : i + splits], rows[i : i + splits]) for i in range(0, len(rows), splits))
+    steps = (
+        Step(scores[i : i + splits], rows[i : i + splits]) for i in range(0, len(rows), splits)
+    )
     return online_softmax(steps, (splits, *q.shape), BF16, in_turn(TILE_ROWS, lanes, 2), _SLACK)
 
 

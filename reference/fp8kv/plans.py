@@ -27,7 +27,7 @@ class Plan(NamedTuple):
         return self.heads == 64
 
 
-# Fitted on an H100, in microseconds: a tile for each split, each block of a cluster, and the rest of a block.
+# Fitted on an H100, in microseconds: a split's tile, each block of a cluster, and all the rest.
 _COSTS = {
     Plan(16, 1): (1.35, 0.03, 4.6),
     Plan(16, 2): (2.1, 0.25, 5.3),

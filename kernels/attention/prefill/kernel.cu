@@ -63,7 +63,7 @@ template <class C> class Consumer {
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < C::TILE_TOKENS / MMA_DEPTH; ++step)
-      wgmma<Half, true>(sums, weights[step], first + step * CHUNK_BYTES);
+      wgmma_rs<Half, true>(sums, weights[step], first + step * CHUNK_BYTES);
     wgmma_commit();
   }
 

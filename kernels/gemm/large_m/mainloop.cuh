@@ -241,7 +241,7 @@ template <class Traits> struct LargeMMainloop {
         pin(a);
         wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < WARP_TILES; i++) wgmma<Half>(sums[i], a[i], x + 2 * step);
+        for (int i = 0; i < WARP_TILES; i++) wgmma_rs<Half>(sums[i], a[i], x + 2 * step);
         wgmma_commit();
         wgmma_wait<IN_FLIGHT>();
         if (step == IN_FLIGHT - 1) release(previous_stage);

@@ -64,9 +64,9 @@ class WeightFormat(ABC):
     def recipe_of(self, w: Weight) -> str | None:
         return None
 
-    def overflows(self, w: Weight) -> bool:
-        """Whether the scales of a host weight can decode to infinity."""
-        return False
+    @abstractmethod
+    def bound(self, w: Weight) -> float:
+        """The largest magnitude that a host weight's type or scales allow."""
 
     @abstractmethod
     def memory(self, values: int, nbytes: int) -> dict[str, int]:

@@ -32,10 +32,10 @@ class Nvfp4(WeightFormat):
     def recipe_of(self, w: Tensor) -> str | None:
         return w.recipe
 
-    def overflows(self, w: Tensor) -> bool:
+    def bound(self, w: Tensor) -> float:
         scale = w.global_scale.astype(float)
         unit = float(E4M3_VALUES[w.scales.max()]) * (1 / scale if w.divides else scale).max()
-        return float(E2M1_VALUES.max()) * unit > float(np.finfo(F32).max)
+        return float(E2M1_VALUES.max() * unit)
 
     def memory(self, values: int, nbytes: int) -> dict[str, int]:
         parts = code_and_scale_bytes(values)

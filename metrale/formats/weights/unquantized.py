@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
+from ml_dtypes import finfo
 
 from ... import runtime
 from ...common import arrays
@@ -28,6 +29,9 @@ class Unquantized(WeightFormat):
 
     def accepts(self, dtype: np.dtype) -> bool:
         return self.dtype in (dtype, BF16)
+
+    def bound(self, w: Array) -> float:
+        return float(finfo(w.dtype).max)
 
     def memory(self, values: int, nbytes: int) -> dict[str, int]:
         return {"weights": 2 * values, "padding": nbytes - 2 * values}
