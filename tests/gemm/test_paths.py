@@ -101,7 +101,7 @@ def force_plan(monkeypatch):
     def force(chosen):
         on_gpu.prepare.cache_clear()
         for module in (on_gpu, reference.gemm.twin):
-            monkeypatch.setattr(module, "plan", lambda *_, **__: chosen)
+            monkeypatch.setattr(module, "plan_for", lambda *_: chosen)
 
     yield force
     on_gpu.prepare.cache_clear()
