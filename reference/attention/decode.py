@@ -8,7 +8,7 @@ import numpy as np
 from ..elementary import exp2_of_negative
 from ..floats import F32
 from ..gpu import ceil_div
-from ..kv.formats import EXACT_PREFIX, GROUP_TOKENS, SLICE, Reader
+from ..kv.formats import EXACT_PREFIX, GROUP_TOKENS, SLICE, Reader, groups_at, ring_start_at
 from ..slabs import slabs
 from .plans import RING_STEPS, Plan
 from .request import Request
@@ -49,9 +49,9 @@ def _split_partials(
         for rank in range(plan.kv_warps)
         for split in range(busy)
     ]
-    read = form.read_at(ends)
+    first, read = (EXACT_PREFIX, groups_at(ends) * GROUP_TOKENS) if form.has_ring else (0, ends)
     tokens = np.arange(read[-1])
-    is_visible = request.mask.is_visible(form.first_read + tokens, ends) & (tokens < read[:, None])
+    is_visible = request.mask.is_visible(first + tokens, ends) & (tokens < read[:, None])
     lanes = in_turn(form.step_tokens, 8)
     if plan.rows == 4 and form.step_tokens == 2 * SLICE:  # idle columns take the second tile
         lanes = lanes.reshape(16, 2)
@@ -70,10 +70,9 @@ def _exact_partials(
     heads: slice, q: np.ndarray, ends: np.ndarray, request: Request, plan: Plan
 ) -> Partial:
     """The ring's steps go round the first four partials, and the exact prefix to the next."""
-    groups = request.view.layout.format.groups_at(ends)
-    ring = range(2 * groups[0], ceil_div(int(ends[-1]) - EXACT_PREFIX, SLICE))
+    ring = range(2 * groups_at(ends[0]), ceil_div(int(ends[-1]) - EXACT_PREFIX, SLICE))
     positions = np.r_[:SLICE, EXACT_PREFIX + ring.start * SLICE : EXACT_PREFIX + ring.stop * SLICE]
-    oldest = EXACT_PREFIX + groups[:, None] * GROUP_TOKENS
+    oldest = ring_start_at(ends[:, None])
     is_prefix = np.arange(len(positions)) < SLICE
     is_exact = np.where(is_prefix, positions < EXACT_PREFIX, positions >= oldest)
     is_visible = request.mask.is_visible(positions, ends) & is_exact

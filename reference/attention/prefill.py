@@ -7,7 +7,7 @@ import numpy as np
 from ..elementary import exp2_of_negative, polynomial
 from ..floats import F16, F32, fma, padded
 from ..gpu import ceil_div
-from ..kv.formats import EXACT_PREFIX, GROUP_TOKENS
+from ..kv.formats import ring_start_at
 from ..slabs import slabs
 from ..sums import tensor_core_dot
 from .plans import PREFILL_ROWS, PromptPlan
@@ -68,7 +68,7 @@ def _entries(
     longest, mask = ends.max(), request.mask
     if request.exact is None:
         return [side[:, :longest] for side in dense], mask.is_visible(np.arange(longest), ends)
-    ring_starts = EXACT_PREFIX + request.view.layout.format.groups_at(ends[:, None]) * GROUP_TOKENS
+    ring_starts = ring_start_at(ends[:, None])
     early, late = np.arange(min(ring_starts.max(), longest)), np.arange(ring_starts.min(), longest)
     pairs = zip(dense, request.exact.at(heads, late), strict=True)
     entries = [np.concatenate([side[:, : len(early)], exact], axis=1) for side, exact in pairs]

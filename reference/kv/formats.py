@@ -28,6 +28,30 @@ Piece = tuple[np.ndarray, list[np.ndarray]]
 """Positions, and their keys and values [heads, positions, width]."""
 
 
+def groups_at(length: Any) -> Any:
+    """In a format with a ring, a group is encoded once the latest 32 tokens all lie beyond it."""
+    beyond = length - EXACT_PREFIX - GROUP_TOKENS
+    return beyond * (beyond > 0) // GROUP_TOKENS
+
+
+def ring_start_at(length: Any) -> Any:
+    return EXACT_PREFIX + groups_at(length) * GROUP_TOKENS
+
+
+def exact_positions(length: int) -> np.ndarray:
+    return np.r_[: min(length, EXACT_PREFIX), ring_start_at(length) : length]
+
+
+def slots_of(positions: np.ndarray) -> np.ndarray:
+    in_ring = EXACT_PREFIX + (positions - EXACT_PREFIX) % RING_TOKENS
+    return np.where(positions < EXACT_PREFIX, positions, in_ring)
+
+
+def exact_rows(stored: Storage, dtype: np.dtype, positions: np.ndarray) -> list[np.ndarray]:
+    """The keys and values [heads, positions, width] of tokens in the prefix or the ring."""
+    return [stored[side][:, slots_of(positions)].view(dtype) for side in SIDES]
+
+
 @cache
 def slice_order(width: int, run: int = 0) -> np.ndarray:
     """The dimensions in the order of the tensor core's steps; see kernels/kv/rows.cuh."""
@@ -65,9 +89,7 @@ class Format:
     has_dtype = True
     """Whether it keeps exact tokens, and rounds all to their 16-bit type."""
     has_ring = False
-    """Whether only a prefix and a ring of the latest tokens are exact, with groups between."""
-    first_read = 0
-    """The position of its reader's first token."""
+    """Whether only a prefix and a ring are exact. Its reader then takes the groups between them."""
 
     # What the launches are planned from.
     step_tokens = 32
@@ -96,17 +118,9 @@ class Format:
         """The size of its Reader's Shared, for tiles of so many queries."""
         return 0
 
-    def groups_at(self, length: Any) -> Any:
-        """The quantisation groups that follow the exact prefix."""
-        return length * 0
-
     def steps_at(self, length: int) -> int:
         """The steps that the splits share, for a query that sees this many tokens."""
-        return ceil_div(length, self.step_tokens)
-
-    def read_at(self, ends: np.ndarray) -> np.ndarray:
-        """How many of its reader's tokens a query takes, if it sees so many in all."""
-        return ends
+        return groups_at(length) if self.has_ring else ceil_div(length, self.step_tokens)
 
     def arrays(self, heads: int, capacity: int) -> Shapes:
         """Those of one request."""
@@ -137,13 +151,6 @@ class Format:
     def pieces(self, stored: Storage, dtype: np.dtype, length: int) -> Iterator[Piece]:
         """All tokens, a slab at a time: exact ones in the dtype, and the others in float32."""
         raise NotImplementedError
-
-    def exact(self, stored: Storage, dtype: np.dtype, positions: np.ndarray) -> list[np.ndarray]:
-        """The keys and values [heads, positions, width] of tokens that are still exact."""
-        return [stored[side][:, self.slots_of(positions)].view(dtype) for side in SIDES]
-
-    def slots_of(self, positions: np.ndarray) -> np.ndarray:
-        return positions
 
     def reader(self, stored: Storage, dtype: np.dtype) -> Reader:
         raise NotImplementedError

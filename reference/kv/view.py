@@ -5,7 +5,16 @@ from numpy.typing import DTypeLike
 
 from ..floats import F16, F32, round_to
 from ..slabs import slabs
-from .formats import ELEMENTS_AT_ONCE, EXACT_PREFIX, GROUP_TOKENS, SIDES, Geometry, Storage
+from .formats import (
+    ELEMENTS_AT_ONCE,
+    EXACT_PREFIX,
+    SIDES,
+    Geometry,
+    Storage,
+    exact_positions,
+    exact_rows,
+    ring_start_at,
+)
 
 REQUEST_WORDS = 4
 LENGTH, BEFORE, READERS, FAULT = range(REQUEST_WORDS)
@@ -75,10 +84,9 @@ class ExactTokens:
     """A request's prefix and ring, and then new tokens, whose append may push some of those out."""
 
     def __init__(self, view: View, request: int) -> None:
-        form, length = view.layout.format, int(view.lengths[request])
-        self.skipped = form.groups_at(length) * GROUP_TOKENS
-        positions = np.r_[: min(length, EXACT_PREFIX), EXACT_PREFIX + self.skipped : length]
-        self.rows = form.exact(view.used(request), view.dtype, positions)
+        length = int(view.lengths[request])
+        self.skipped = ring_start_at(length) - EXACT_PREFIX
+        self.rows = exact_rows(view.used(request), view.dtype, exact_positions(length))
 
     def extend(self, *fresh: np.ndarray) -> None:
         self.rows = [np.concatenate(pair, axis=1) for pair in zip(self.rows, fresh, strict=True)]

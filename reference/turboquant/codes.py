@@ -6,7 +6,7 @@ The array of the groups is stored under the name "pages".
 import math
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,12 @@ from ..kv.formats import (
     Reader,
     Shapes,
     Storage,
+    exact_positions,
+    exact_rows,
+    groups_at,
+    ring_start_at,
     slice_order,
+    slots_of,
 )
 from ..slabs import slabs
 from ..sums import tensor_core_dot
@@ -39,7 +44,7 @@ _TILES, _LANES = GROUP_TOKENS // SLICE, 32
 
 
 class Codes(rotation.Rotated):
-    cuda_type, has_ring, first_read = "kv::CodesFormat", True, EXACT_PREFIX
+    cuda_type, has_ring = "kv::CodesFormat", True
 
     def __init__(self, head_dim: int, seed: int, layer: int, bits: int) -> None:
         super().__init__(head_dim, round_up(head_dim, SLICE), seed, layer)
@@ -54,27 +59,12 @@ class Codes(rotation.Rotated):
         biases = kv_warps * self.warp_steps * rows * 4
         return super().reader_bytes(rows, kv_warps, workers) + workers * biases
 
-    def groups_at(self, length: Any) -> Any:
-        """A group is encoded once the latest 32 tokens all lie beyond it."""
-        beyond = length - EXACT_PREFIX - GROUP_TOKENS
-        return beyond * (beyond > 0) // GROUP_TOKENS
-
-    def steps_at(self, length: int) -> int:
-        return self.groups_at(length)
-
-    def read_at(self, ends: np.ndarray) -> np.ndarray:
-        return self.groups_at(ends) * GROUP_TOKENS
-
-    def slots_of(self, positions: np.ndarray) -> np.ndarray:
-        in_ring = EXACT_PREFIX + (positions - EXACT_PREFIX) % RING_TOKENS
-        return np.where(positions < EXACT_PREFIX, positions, in_ring)
-
     def arrays(self, heads: int, capacity: int) -> Shapes:
         exact = (heads, EXACT_PREFIX + RING_TOKENS, self.width), "uint16"
         return self.used_arrays(heads, capacity) | dict.fromkeys(SIDES, exact)
 
     def used_arrays(self, heads: int, length: int) -> Shapes:
-        groups, rows = (heads, self.groups_at(length)), min(length, EXACT_PREFIX + RING_TOKENS)
+        groups, rows = (heads, groups_at(length)), min(length, EXACT_PREFIX + RING_TOKENS)
         words = 2 * _LANES * _code_words(self.bits, self.width) + GROUP_TOKENS
         return {
             **dict.fromkeys(SIDES, ((heads, rows, self.width), "uint16")),
@@ -89,10 +79,10 @@ class Codes(rotation.Rotated):
 
     def append(self, stored: Storage, dtype: np.dtype, before: int, *sides: np.ndarray) -> None:
         fresh, length = [self.rows_of(tokens, dtype) for tokens in sides], before + len(sides[0])
-        first, end = self.groups_at(before), self.groups_at(length)
+        first, end = groups_at(before), groups_at(length)
         if first < end:
-            start, count = EXACT_PREFIX + first * GROUP_TOKENS, (end - first) * GROUP_TOKENS
-            held = self.exact(stored, dtype, np.arange(start, before))
+            start, count = ring_start_at(before), (end - first) * GROUP_TOKENS
+            held = exact_rows(stored, dtype, np.arange(start, before))
             keys, values = (
                 np.hstack([old, new[:, max(start - before, 0) :]])[:, :count].reshape(
                     len(old), end - first, GROUP_TOKENS, -1
@@ -104,7 +94,7 @@ class Codes(rotation.Rotated):
         kept = np.arange(before, length)
         kept = kept[(kept < EXACT_PREFIX) | (kept >= length - RING_TOKENS)]
         for side, rows in zip(SIDES, fresh, strict=True):
-            stored[side][:, self.slots_of(kept)] = rows[:, kept - before].view(np.uint16)
+            stored[side][:, slots_of(kept)] = rows[:, kept - before].view(np.uint16)
 
     def pieces(self, stored: Storage, dtype: np.dtype, length: int) -> Iterator[Piece]:
         heads, count = stored["mean_steps"].shape
@@ -114,8 +104,8 @@ class Codes(rotation.Rotated):
                 s.reshape(heads, -1, self.width) for s in _decode(some, self.bits, self.flips[0])
             ]
             yield EXACT_PREFIX + slab.start * GROUP_TOKENS + np.arange(rows[0].shape[1]), rows
-        rest = np.r_[: min(length, EXACT_PREFIX), EXACT_PREFIX + count * GROUP_TOKENS : length]
-        yield rest, self.exact(stored, dtype, rest)
+        rest = exact_positions(length)
+        yield rest, exact_rows(stored, dtype, rest)
 
     def reader(self, stored: Storage, dtype: np.dtype) -> Reader:
         return _CodesReader(stored, self.bits, self.flips)
