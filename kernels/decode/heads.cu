@@ -1,8 +1,8 @@
-// Splits a fused product, [request][token][heads + 2 kv_heads][HEAD_DIM], into queries, keys and values, and gives the
+// Splits a fused product, [request][token][heads + 2 kv_heads][WIDTH], into queries, keys and values, and gives the
 // first two their norm and their RoPE.
 //
-// Traits: Element and HEAD_DIM. If IS_IN_RUNS, the product is as rope.cuh says. If it APPENDS, the keys and values go
-//   straight into a cache of the plain Format.
+// Traits: Element and a head's WIDTH. If IS_IN_RUNS, its halves alternate in runs of ROPE_RUN. If it APPENDS, the keys
+//   and values go straight into a cache of the plain KV format.
 // Grid: `request_blocks` for each request. A warp takes one head of one token, and a lane holds the dimensions i and
 //   i + HALF, which turn together. Barriers: __syncthreads if it APPENDS, once the length is known.
 #pragma once
@@ -27,12 +27,12 @@ template <class Element> struct HeadsParams {
 };
 
 template <class Traits> struct Head {
-  static constexpr int HEAD_DIM = Traits::HEAD_DIM, HALF = ceil_div(HEAD_DIM, 2), PAIRS = ceil_div(HALF, WARP);
+  static constexpr int WIDTH = Traits::WIDTH, HALF = ceil_div(WIDTH, 2), PAIRS = ceil_div(HALF, WARP);
   float values[PAIRS][2];
   Angle angles[PAIRS];
 
   static DEVICE int dimension(int pair, int side) { return pair * WARP + lane_id() + side * HALF; }
-  static DEVICE bool has(int pair, int side) { return dimension(pair, 0) < HALF && dimension(pair, side) < HEAD_DIM; }
+  static DEVICE bool has(int pair, int side) { return dimension(pair, 0) < HALF && dimension(pair, side) < WIDTH; }
 
   static DEVICE u32 place_of(u32 dimension) {
     const u32 low = dimension % HALF;
@@ -59,7 +59,7 @@ template <class Traits> struct Head {
     float squares = 0.f;
 #pragma unroll
     for (const auto& [low, high] : values) squares += low * low + high * high;
-    const float factor = inverse_rms(sum_across<1, WARP / 2>(squares), HEAD_DIM, eps);
+    const float factor = inverse_rms(sum_across<1, WARP / 2>(squares), WIDTH, eps);
     for_each_value([&](float& value, int at) { value = value * factor * gains[at]; });
   }
 
@@ -76,7 +76,7 @@ template <class Traits> struct Head {
 template <class Traits>
 __global__ void split_heads(const __grid_constant__ HeadsParams<typename Traits::Element> params) {
   using Element = typename Traits::Element;
-  constexpr int HEAD_DIM = Traits::HEAD_DIM, WARPS = 4;
+  constexpr int WIDTH = Traits::WIDTH, WARPS = 4;
   pdl_launch_dependents();
   const u32 all_heads = params.heads + 2 * params.kv_heads, request = blockIdx.x / params.request_blocks;
   const u32 wanted = blockIdx.x % params.request_blocks * WARPS + threadIdx.x / WARP;
@@ -94,10 +94,10 @@ __global__ void split_heads(const __grid_constant__ HeadsParams<typename Traits:
   pdl_wait();
 
   Head<Traits> head = {};
-  const Element* const source = params.fused + (row * all_heads + number) * HEAD_DIM;
+  const Element* const source = params.fused + (row * all_heads + number) * WIDTH;
   head.for_each_value([&](float& value, int at) { value = to_float(source[head.place_of(at)]); });
   if (turns) head.load_angles(params.rope, guess);
-  Element* target = params.outputs[kind] + (row * (kind ? params.kv_heads : params.heads) + index) * HEAD_DIM;
+  Element* target = params.outputs[kind] + (row * (kind ? params.kv_heads : params.heads) + index) * WIDTH;
   auto store_at = [&](i64 position) {
     if (turns && position != guess) head.load_angles(params.rope, position);
     if (gains) head.normalize(gains, params.eps);
@@ -109,7 +109,7 @@ __global__ void split_heads(const __grid_constant__ HeadsParams<typename Traits:
     const kv::Reservation reservation(params.lengths, request, tokens, params.view.capacity, params.request_blocks);
     const i64 position = reservation.span.before + token;
     if (kind && position >= reservation.span.length) return;
-    using Rows = kv::ExactRows<typename Traits::Format>;
+    using Rows = kv::ExactRows<kv::PlainFormat<Traits>>;
     if (kind) target = Rows(params.view, tokens, kv::Side(kind - 1), request, index, 0).slot(position);
     store_at(position);
   } else {

@@ -2,7 +2,6 @@
 
 from functools import lru_cache
 
-from ..kv import kernels
 from ..kv.view import Target
 from ..reference.attention.plans import Plan, shared_bytes
 from ..reference.gpu import ceil_div
@@ -33,7 +32,7 @@ def _carveout(target: Target) -> int:
     return _STREAMING_CARVEOUT if form.is_dense and size >= _STREAMED_BYTES else 100
 
 
-def split_traits(target: Target, plan: Plan) -> dict[str, object]:
+def _split_traits(target: Target, plan: Plan) -> dict[str, object]:
     """The code that only a long request needs is left out where the capacity rules it out."""
     form = target.layout.format
     return {
@@ -48,10 +47,9 @@ def variant(target: Target, plan: Plan, gqa_ratio: int) -> Variant[DecodeParams]
     steps = form.steps_at(target.layout.capacity)
     # A block leaves each of the SM's four schedulers registers for a warp of the merge.
     registers = (_SCHEDULER_REGISTERS - MERGE_REGISTERS) // ceil_div(plan.warps, 4)
-    return kernels.variant(
+    return target.variant(
         DECODE,
-        target,
-        Splits=split_traits(target, plan),
+        Splits=_split_traits(target, plan),
         GQA_RATIO=gqa_ratio,
         ROWS=plan.rows,
         WARPS=plan.warps,
@@ -83,7 +81,7 @@ def launches(target: Target, plan: Plan, tokens: int, gqa_ratio: int) -> Launche
     steps = form.steps_at(target.layout.capacity)
     return Launches(
         attention,
-        merge_splits(target, split_traits(target, plan), rows, plan.merge_lanes, carveout),
+        merge_splits(target, _split_traits(target, plan), rows, plan.merge_lanes, carveout),
         SplitPlan(plan.wave_splits, plan.wave_splits * plan.split_steps, plan.waves_for(steps)),
         plan.exact_splits,
         max_splits=max(plan.exact_splits + min(plan.splits(steps), steps), 1),

@@ -52,9 +52,8 @@ def _shared_bytes(target: Target, plan: PromptPlan) -> int:
 def variant(
     target: Target, plan: PromptPlan, gqa_ratio: int, output: np.dtype, negates: bool
 ) -> Variant[PrefillParams]:
-    return kernels.variant(
+    return target.variant(
         PREFILL,
-        target,
         Splits=_split_traits(plan),
         GQA_RATIO=gqa_ratio,
         IS_SPLIT=plan.splits > 1,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..kv.view import Target
-from ..runtime import Kernel, Launch, Variant
+from ..runtime import Kernel, Launch
 from ..runtime.structs import I32, U32, Pointer, Struct
 from .inputs import PackedBatch, PackedMask
 from .output import Output
@@ -47,17 +47,12 @@ class Launches(NamedTuple):
     """Of a query, with the exact ones."""
 
 
-def merge_variant(target: Target, splits: Mapping, lanes: int, carveout: int) -> Variant:
-    width = target.layout.format.width
-    return MERGE_SPLITS.variant(
-        target.gpu, Splits=splits, WIDTH=width, LANES=lanes, CARVEOUT=carveout
-    )
-
-
 def merge_splits(
     target: Target, splits: Mapping, rows: int, lanes: int, carveout: int = 100
 ) -> Launch[MergeSplitsParams]:
     """For so many queries of each KV head, after a kernel with these Traits::Splits."""
-    chosen = merge_variant(target, splits, lanes, carveout)
-    sizes = target.heads * rows, target.layout.format.head_dim
-    return merge_launch(chosen, target.device, target.gpu, *sizes, lanes, carveout)
+    form, gpu, queries = target.layout.format, target.gpu, target.heads * rows
+    variant = MERGE_SPLITS.variant(
+        gpu, Splits=splits, WIDTH=form.width, LANES=lanes, CARVEOUT=carveout
+    )
+    return merge_launch(variant, target.device, gpu, queries, form.head_dim, lanes, carveout)

@@ -186,7 +186,8 @@ class Attention(_Block):
     ) -> Batch:
         """For rows [batch, tokens, hidden]. It has no new tokens if they are appended already."""
         gains = self._vectors["q_norm"], self._vectors["k_norm"]
-        split = Heads(self.heads, self.kv_heads, *gains, self.eps, rope, self._is_in_runs)
+        sizes = self.heads, self.kv_heads, self.head_dim
+        split = Heads(*sizes, *gains, self.eps, rope, self._is_in_runs)
         if not split.can_append(rows, view):
             starts = None if rope is None else cache.device_lengths
             q, k, v = split(self._first(rows, self._norm), starts)

@@ -1,25 +1,21 @@
 """From a fused QKV product to the operands of attention."""
 
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Annotated, Any, NamedTuple
-
-import numpy as np
+from typing import Annotated, NamedTuple
 
 from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import FLOATS, Array, Device
 from ..gemm.fused import RUN
 from ..gemm.fusion import RopeAppendParams, RopeTables
-from ..kv.view import Lengths, PackedView, View, format_traits
-from ..reference import Gpu
+from ..kv.view import Lengths, PackedView, View
 from ..reference.floats import F32
 from ..reference.gpu import ceil_div
-from ..reference.kv.formats import SIDES, Format
+from ..reference.kv.formats import SIDES
 from ..reference.kv.view import REQUEST_WORDS
-from ..runtime import Kernel, Launch, Variant
+from ..runtime import Kernel
 from ..runtime.structs import I32, CType, Float, Pointer, PointerPair, Struct, zeroed
-from . import checks
+from . import checks, kernels
 
 MAX_HEADS = 1 << 16
 MAX_HEAD_DIM = 1024
@@ -84,7 +80,7 @@ def split_heads(
     if rope is not None:
         tables = checked_rope(_NAME, rope, head_dim, device)
         starts = checks.positions(f"{_NAME}: starts", starts, qkv.shape[:1], device)
-    return Heads(heads, kv_heads, q_norm, k_norm, eps, tables)(qkv, starts)
+    return Heads(heads, kv_heads, head_dim, q_norm, k_norm, eps, tables)(qkv, starts)
 
 
 class Heads(NamedTuple):
@@ -92,6 +88,7 @@ class Heads(NamedTuple):
 
     heads: int
     kv_heads: int
+    head_dim: int
     q_norm: Array
     k_norm: Array
     eps: float
@@ -101,11 +98,13 @@ class Heads(NamedTuple):
 
     def __call__(self, qkv: Array, starts: Array) -> tuple[Array, Array, Array]:
         if arrays.device_of(qkv) is None:
-            options = self._asdict()
-            if options.pop("is_in_runs"):
-                runs = qkv.reshape(-1, self._head_dim(qkv) // (2 * RUN), 2, RUN)
+            if self.is_in_runs:
+                runs = qkv.reshape(-1, self.head_dim // (2 * RUN), 2, RUN)
                 qkv = runs.swapaxes(1, 2).reshape(qkv.shape)
-            return reference.decode.split_heads(qkv, starts=starts, **options)
+            norms = {"q_norm": self.q_norm, "k_norm": self.k_norm, "eps": self.eps}
+            return reference.decode.split_heads(
+                qkv, self.heads, self.kv_heads, rope=self.rope, starts=starts, **norms
+            )
         q, k, v = (self._empty(qkv, own) for own in (self.heads, self.kv_heads, self.kv_heads))
         if qkv.size:
             self._launch(arrays.dense(qkv), (q, k, v), checks.strided(starts))
@@ -127,7 +126,7 @@ class Heads(NamedTuple):
     def epilogue_params(self, view: View, lengths: Lengths) -> RopeAppendParams:
         """For a product that does the same."""
         keys, values = (view.storage[side].data.ptr for side in SIDES)
-        sizes = self.heads, self.kv_heads, view.layout.format.head_dim, view.layout.capacity
+        sizes = self.heads, self.kv_heads, self.head_dim, view.layout.capacity
         return RopeAppendParams(self._tables(), lengths.address, keys, values, *sizes)
 
     def _tables(self) -> RopeTables:
@@ -136,12 +135,8 @@ class Heads(NamedTuple):
         cos, sin = self.rope
         return RopeTables(cos.data.ptr, sin.data.ptr, len(cos))
 
-    def _head_dim(self, qkv: Array) -> int:
-        return qkv.shape[2] // (self.heads + 2 * self.kv_heads)
-
     def _empty(self, qkv: Array, heads: int) -> Array:
-        shape = *qkv.shape[:2], heads, self._head_dim(qkv)
-        return runtime.empty(shape, qkv.dtype, qkv.data.device_id)
+        return runtime.empty((*qkv.shape[:2], heads, self.head_dim), qkv.dtype, qkv.data.device_id)
 
     def _launch(
         self,
@@ -152,8 +147,11 @@ class Heads(NamedTuple):
         lengths: int = 0,
     ) -> None:
         (batch, tokens, width), device = qkv.shape, qkv.data.device_id
-        head_dim, form = self._head_dim(qkv), None if view is None else view.layout.format
-        blocks, gpu = ceil_div(tokens * width // head_dim, _WARPS), runtime.gpu_of(device)
+        blocks = ceil_div(tokens * width // self.head_dim, _WARPS)
+        traits = {"Element": qkv.dtype, "WIDTH": self.head_dim, "IS_IN_RUNS": self.is_in_runs}
+        launch = kernels.launch(
+            SPLIT_HEADS, batch * blocks, 32 * _WARPS, device, APPENDS=view is not None, **traits
+        )
         params = HeadsParams(
             qkv.data.ptr,
             tuple(map(arrays.address, outputs)),
@@ -168,22 +166,7 @@ class Heads(NamedTuple):
             lengths=lengths,
             view=_NO_VIEW if view is None else view.packed,
         )
-        _launch(batch * blocks, device, gpu, qkv.dtype, head_dim, self.is_in_runs, form)(params)
-
-
-def variant(
-    gpu: Gpu, dtype: np.dtype, head_dim: int, is_in_runs: bool, appends_to: Format | None
-) -> Variant[HeadsParams]:
-    cache = {} if appends_to is None else format_traits(appends_to, dtype)
-    return SPLIT_HEADS.variant(
-        gpu, Element=dtype, HEAD_DIM=head_dim, IS_IN_RUNS=is_in_runs, APPENDS=bool(cache), **cache
-    )
-
-
-@lru_cache(maxsize=4096)
-def _launch(blocks: int, device: int, *options: Any) -> Launch[HeadsParams]:
-    # Asking for shared memory gives the SMs the GEMMs' carveout, so that both can be resident.
-    return Launch(variant(*options), device, blocks, 32 * _WARPS, shared_bytes=16, pdl=True)
+        launch(params)
 
 
 def _gains(name: str, value: object, head_dim: int, device: Device) -> Array:

@@ -7,18 +7,9 @@ import numpy as np
 
 from ..common import arrays
 from ..reference.gpu import ceil_div
-from ..runtime import Kernel, Launch, Variant
+from ..runtime import Kernel, Launch
 from ..runtime.structs import I32, Pointer, Struct
-from .view import (
-    DenseRows,
-    NewTokens,
-    PackedTokens,
-    PackedView,
-    Target,
-    View,
-    as_rows,
-    format_traits,
-)
+from .view import DenseRows, NewTokens, PackedTokens, PackedView, Target, View, as_rows
 
 _THREADS, _DECODERS_PER_SM = 128, 16
 
@@ -71,24 +62,19 @@ def advance_ring(target: Target, appended: Appended) -> None:
     _ring_launch(target)(appended.params)
 
 
-def variant(kernel: Kernel, target: Target, **traits: object) -> Variant:
-    """Of any kernel that reads or writes a view."""
-    return kernel.variant(target.gpu, **format_traits(target.layout.format, target.dtype), **traits)
-
-
 @lru_cache(maxsize=4096)
 def _append_launch(target: Target, tokens: int) -> tuple[Launch[AppendParams], int]:
     form = target.layout.format
     blocks = ceil_div(tokens, form.encoder_tokens)
     if form.blocks_per_sm:
         blocks = min(blocks, max(target.gpu.sms * form.blocks_per_sm // target.heads, 1))
-    chosen = variant(APPEND, target)
-    return Launch(chosen, target.device, target.heads * blocks, _THREADS, pdl=True), blocks
+    variant = target.variant(APPEND)
+    return Launch(variant, target.device, target.heads * blocks, _THREADS, pdl=True), blocks
 
 
 @lru_cache(maxsize=1024)
 def _ring_launch(target: Target) -> Launch[AppendParams]:
-    return Launch(variant(ADVANCE_RING, target), target.device, target.heads, _THREADS, pdl=True)
+    return Launch(target.variant(ADVANCE_RING), target.device, target.heads, _THREADS, pdl=True)
 
 
 @lru_cache(maxsize=1024)
@@ -97,5 +83,5 @@ def dequantize_launch(
 ) -> Launch[DequantizeParams]:
     heads = requests * target.layout.kv_heads
     blocks = min(ceil_div(tokens, 2), ceil_div(target.gpu.sms * _DECODERS_PER_SM, heads))
-    chosen = variant(DEQUANTIZE, target, Output=output)
-    return Launch(chosen, target.device, (heads, blocks), _THREADS, pdl=True)
+    variant = target.variant(DEQUANTIZE, Output=output)
+    return Launch(variant, target.device, (heads, blocks), _THREADS, pdl=True)

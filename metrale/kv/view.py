@@ -9,7 +9,8 @@ from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import Array, Device
 from ..reference import Gpu
-from ..reference.kv.formats import Format, Geometry, Storage
+from ..reference.kv.formats import Geometry, Storage
+from ..runtime import Kernel, Variant
 from ..runtime.structs import I32, CType, Pointer, PointerPair, Struct
 
 SignBits = Annotated[bytes, CType("64s", 4)]
@@ -53,6 +54,13 @@ class Target(NamedTuple):
         """The KV heads of all requests."""
         return self.layout.batch * self.layout.kv_heads
 
+    def variant(self, kernel: Kernel, **traits: object) -> Variant:
+        """Of any kernel that reads or writes a view: it gets a Traits::Format beside these."""
+        form = self.layout.format
+        own = {"Element": self.dtype, "WIDTH": form.width, "BLOCKS_PER_SM": form.blocks_per_sm}
+        name = f"{form.cuda_type}<FormatTraits>"
+        return kernel.variant(self.gpu, FormatTraits=own | form.constants(), Format=name, **traits)
+
 
 class View(NamedTuple):
     """A KV format, and where its arrays lie. The dtype is that of exact tokens and of queries."""
@@ -94,12 +102,6 @@ def packed_view(layout: Geometry, storage: Storage) -> PackedView:
     keys, values, groups, means, steps = (arrays.address(storage.get(name)) for name in names)
     sizes = layout.kv_heads, layout.capacity
     return PackedView((keys, values), groups, means, steps, *sizes, layout.format.sign_bits)
-
-
-def format_traits(form: Format, dtype: np.dtype) -> dict[str, object]:
-    """A kernel's Traits::Format."""
-    traits = {"Element": dtype, "WIDTH": form.width, "BLOCKS_PER_SM": form.blocks_per_sm}
-    return {"FormatTraits": traits | form.constants(), "Format": f"{form.cuda_type}<FormatTraits>"}
 
 
 def as_rows(value: Array, dtype: np.dtype, width: int) -> Array:

@@ -8,7 +8,6 @@ import numpy as np
 from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import FLOATS, Array
-from ..kv import kernels
 from ..kv.view import SignBits, Target, as_rows
 from ..reference.floats import F32
 from ..reference.gpu import ceil_div
@@ -66,5 +65,4 @@ def rotate_queries(q: Array, *, seed: int = 0, layer: int = 0) -> tuple[Array, A
 
 @lru_cache(maxsize=1024)
 def _launch(target: Target, count: int) -> Launch[RotateParams]:
-    variant = kernels.variant(ROTATE, target)
-    return Launch(variant, target.device, ceil_div(count, _WARPS), 32 * _WARPS)
+    return Launch(target.variant(ROTATE), target.device, ceil_div(count, _WARPS), 32 * _WARPS)

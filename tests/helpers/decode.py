@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from helpers import A100, DATA, gaussian, host, on, planned_for, wild
 from metrale import decode, nvfp4, turboquant
 from metrale.decode import kernels
+from metrale.decode.heads import SPLIT_HEADS
 from metrale.reference import H100
 from metrale.reference.floats import BF16, F16, F32
 
@@ -110,6 +111,8 @@ def variants(gpu):
     yield kernels.NORM.variant(gpu, Element=BF16, Weight=F32, COLUMNS=9000, WARPS=16)
     for dtype in F16, F32:
         yield kernels.SAMPLE.variant(gpu, Element=dtype)
+    yield SPLIT_HEADS.variant(gpu, Element=BF16, WIDTH=81, IS_IN_RUNS=False, APPENDS=False)
+    yield SPLIT_HEADS.variant(gpu, Element=F16, WIDTH=32, IS_IN_RUNS=True, APPENDS=True)
 
 
 def seeded_tensor(name, shape):

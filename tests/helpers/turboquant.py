@@ -7,7 +7,6 @@ from helpers import A100, as_float64, assert_all_same, gaussian, host, on, plann
 from metrale import turboquant
 from metrale.attention import decode, prefill, split_kv
 from metrale.attention.partials import MERGE
-from metrale.decode import heads as split_heads
 from metrale.kv import kernels
 from metrale.kv.view import Target
 from metrale.reference import H100, Gpu
@@ -111,7 +110,6 @@ DIGEST_CASES = {
 
 def variants(gpu):
     yield MERGE.variant(gpu, Element=F16)
-    yield split_heads.variant(gpu, BF16, 81, False, None)
     for bits, head_dim, dtype, count in [
         (3, 80, F16, 1),
         (2, 256, BF16, 1),
@@ -119,18 +117,17 @@ def variants(gpu):
         (16, 32, F16, 1),
     ]:
         target = Target(Layout(2, 2, head_dim, 1 << 22, bits), dtype, 0, gpu)
-        few, form = plan(target.layout, count, 4, gpu=gpu), target.layout.format
-        yield kernels.variant(kernels.APPEND, target)
-        yield kernels.variant(kernels.DEQUANTIZE, target, Output=F32)
+        few = plan(target.layout, count, 4, gpu=gpu)
+        yield target.variant(kernels.APPEND)
+        yield target.variant(kernels.DEQUANTIZE, Output=F32)
         yield decode.variant(target, few, 4)
         if isinstance(many := plan(target.layout, count * 64, 4, gpu=gpu), PromptPlan):
-            yield kernels.variant(kernels.DEQUANTIZE, target, Output=dtype)
+            yield target.variant(kernels.DEQUANTIZE, Output=dtype)
             yield prefill.variant(target, many, 4, dtype, bits == 2)
         match bits:
             case 3:
-                yield kernels.variant(kernels.ADVANCE_RING, target)
+                yield target.variant(kernels.ADVANCE_RING)
             case "qjl":
-                yield kernels.variant(ROTATE, target)
-            case 16:
-                yield split_heads.variant(gpu, dtype, head_dim, True, form)
-    yield split_kv.merge_variant(target, decode.split_traits(target, few), 8, 100)
+                yield target.variant(ROTATE)
+    splits = {"STEPS_ARE_GROUPS": False, "STEP_TOKENS": 16, "HAS_WAVES": True}
+    yield split_kv.MERGE_SPLITS.variant(gpu, Splits=splits, WIDTH=32, LANES=8, CARVEOUT=100)
