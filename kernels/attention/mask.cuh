@@ -1,5 +1,5 @@
 // Which tokens a query sees. The decode, prefill and merge kernels all ask here, and reference/attention/mask.py is the
-// twin. A new mask is a field of Mask and a rule in `visible_to`.
+// twin. A new mask is a field of Mask (and of PackedMask in metrale/attention/inputs.py) and a rule in `visible_to`.
 //
 // The kernels test single tokens with `contains`. They rely on what holds for every mask so far: a query sees all
 // tokens before its `end`, and a later query sees no fewer. So they skip the tiles past the last query's end, and test

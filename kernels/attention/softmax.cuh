@@ -15,7 +15,7 @@ template <int SETS, int SUM_TILES, bool FOLDED> struct ColumnSoftmax {
 
   DEVICE ColumnSoftmax() {
 #pragma unroll
-    for (int query = 0; query < 2 * SETS; ++query) states[query / 2][query % 2] = {EMPTY_MAX, 0.f};
+    for (int query = 0; query < 2 * SETS; ++query) states[query / 2][query % 2] = SoftmaxState::empty();
   }
 
   // Turns scores into weights, and counts them.

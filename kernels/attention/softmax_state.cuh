@@ -14,6 +14,8 @@ DEVICE float weight_of(float score, float max) { return exp2_of_negative(score -
 struct alignas(8) SoftmaxState {
   float max, sum;
 
+  static DEVICE SoftmaxState empty() { return {EMPTY_MAX, 0.f}; }
+
   // Returns the factor by which the accumulators must be rescaled.
   DEVICE float raise_max(float higher) {
     const float rescale = weight_of(max, higher);

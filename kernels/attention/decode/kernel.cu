@@ -79,7 +79,7 @@ __global__ void __maxnreg__(Traits::REGISTERS)
     decode_attention(const __grid_constant__ DecodeParams<typename Traits::Splits> params) {
   using C = Config<Traits>;
   static_assert(sizeof(Shared<C>) <= C::SHARED_BYTES, "the launch gives too little shared memory");
-  extern __shared__ Shared<C> decode_memory[];
+  extern __shared__ Shared<C> decode_memory[];  // dynamic_shared's wider alignment changes the generated code
   Shared<C>& shared = decode_memory[0];
   const Inputs& in = params.inputs;
   const auto plan = params.plan;  // a reference costs a plain cache's mainloop 30 instructions at 16 rows

@@ -152,8 +152,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     prefill_attention(const __grid_constant__ PrefillParams<Config<Traits>> params) {
   using C = Config<Traits>;
   static_assert(sizeof(Shared<C>) <= C::SHARED_BYTES, "the launch gives too little shared memory");
-  extern __shared__ Shared<C> prefill_memory[];
-  Shared<C>& shared = prefill_memory[0];
+  Shared<C>& shared = dynamic_shared<Shared<C>>();
   const int warp = warp_id();
   for (auto& pipeline : shared.tiles.pipelines) pipeline.init(STAGES, THREADS, 1, CONSUMERS * WARPGROUP_WARPS);
   fence_mbarrier_init();

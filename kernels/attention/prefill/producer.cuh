@@ -12,7 +12,7 @@ constexpr int STAGES = 2;
 template <class C> using Tile = SwizzledTile<C::TILE_TOKENS, C::WIDTH>;
 using RowBits = Vector<u32, 4>;
 
-// A warp takes eight rows from `first_row` on. Four lanes share one, and params visit(number, address) for its 16-byte
+// A warp takes eight rows from `first_row` on. Four lanes share one, and call visit(number, address) for its 16-byte
 // pieces in turn.
 template <int HEIGHT, int WIDTH, class Visit>
 DEVICE void for_own_pieces(SwizzledTile<HEIGHT, WIDTH>& buffer, int first_row, Visit visit) {

@@ -88,14 +88,14 @@ template <class C> class QjlReader : public RotatedReader<C, QjlWorkerShared<C>>
       : work(work), levels(block.table), shared(block.workers[worker.index]),
         key_regions(work.in.view, KEYS, work.request, work.head),
         value_regions(work.in.view, VALUES, work.request, work.head) {
-    // A step has as many lines of a region as a token has words there.
+    // A step has as many cache lines of a region as a token has words there. Each line gets a lane to prefetch it.
     int lane = lane_id();
-    auto claim = [&](const u32* region, int words) {
+    auto assign = [&](const u32* region, int words) {
       if (lane >= 0 && lane < words) line = region + lane * STEP_TOKENS, line_step = words * STEP_TOKENS;
       lane -= words;
     };
-    claim(key_regions.norms, 1), claim(value_regions.norms, 1), claim(key_regions.signs, SIGN_WORDS);
-    claim(key_regions.codes, CODE_WORDS), claim(value_regions.codes, CODE_WORDS);
+    assign(key_regions.norms, 1), assign(value_regions.norms, 1), assign(key_regions.signs, SIGN_WORDS);
+    assign(key_regions.codes, CODE_WORDS), assign(value_regions.codes, CODE_WORDS);
   }
 
   static DEVICE int position(int step, int token) { return step * STEP_TOKENS + token; }

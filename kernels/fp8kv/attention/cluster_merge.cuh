@@ -72,7 +72,7 @@ template <class Traits, int PADDING> struct ClusterPartials {
       const bool exists = head * HEAD_VECTORS < end && split < SPLITS;
       const float sink = epilogue.sinks[head % HEADS];
       const SoftmaxState own =
-          exists ? read_from(states[split % BLOCK_SPLITS][head], split / BLOCK_SPLITS) : Partial{}.state;
+          exists ? read_from(states[split % BLOCK_SPLITS][head], split / BLOCK_SPLITS) : SoftmaxState::empty();
       const float max = fmaxf(max_across<1, SPLIT_LANES / 2>(own.max), sink), weight = weight_of(own.max, max);
       const SoftmaxState whole = {max, sum_across<1, SPLIT_LANES / 2>(weight * own.sum) + weight_of(sink, max)};
       if (!exists) continue;

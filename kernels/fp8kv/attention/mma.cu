@@ -1,7 +1,8 @@
 // Attention over the FP8 cache for 16 heads a block, with mma.sync.
 //
 // Shapes: queries and outputs [query][head][HEAD_DIMS]. A row, in a Traits::Format, is the key and value of every head.
-// Grid: as task.cuh says. Each split of a block has its own Traits::STAGES tiles, filled with cp.async.
+// Grid: a cluster of CLUSTER_SPLITS blocks for each 16 heads of a query, with BLOCK_SPLITS splits in a block. The
+// splits take the tiles of 32 rows in turn, and each has STAGES of them in shared memory, filled with cp.async.
 // Warps: each of a split's warps owns a slice of 64 dimensions of every row: codes, or RoPE values. It dequantises its
 // slice of a tile into registers, and leaves its share of the scores in shared memory. Once those have been added and
 // made weights, it transposes the same registers and adds them to its slice of the sums.
@@ -186,7 +187,7 @@ __global__ void __maxnreg__(Traits::REGISTERS)
   auto weighs = [&](int i) { return 2 * (rank + i * SLICES) < MMA_ROWS || MMA_ROWS % (2 * SLICES) == 0; };
   SoftmaxState states[OWN_HEADS];
 #pragma unroll
-  for (SoftmaxState& state : states) state = {attention::EMPTY_MAX, 0.f};
+  for (SoftmaxState& state : states) state = SoftmaxState::empty();
   float sums[8][4] = {};
 #pragma unroll 1
   for (u32 tile = 0; tile < tiles; ++tile) {

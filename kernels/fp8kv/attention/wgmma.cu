@@ -1,7 +1,7 @@
 // Attention over the FP8 cache for 64 heads a block, with wgmma, on rows of 448 codes and 64 RoPE values.
 //
 // Shapes: queries and outputs [query][head][512]. A row, in a Traits::Format, is the key and the value of every head.
-// Grid: as task.cuh says, with one split in a block.
+// Grid: a cluster of CLUSTER_SPLITS blocks for each 64 heads of a query. They take the tiles of 32 rows in turn.
 // Warps: five warpgroups pass the tiles along. LOAD copies a tile to shared memory, DEQUANTIZE makes it BF16, and QK
 // multiplies the queries by it and makes the scores weights. Two PV warpgroups each add it to half of the sums.
 // Barriers: a pipeline each for stored tiles, decoded tiles and weights, the queries' mbarrier, and the cluster's.
@@ -38,7 +38,7 @@ template <class Traits> struct WgmmaAttention {
 
   // The counts are of warpgroups, all of whose threads arrive.
   template <int COUNT> static DEVICE void init(FixedPipeline<COUNT>& pipeline, int producers, int consumers) {
-    pipeline.init(COUNT, ROLES * WARPGROUP_THREADS, producers * WARPGROUP_THREADS, consumers * WARPGROUP_THREADS);
+    pipeline.init(COUNT, THREADS, producers * WARPGROUP_THREADS, consumers * WARPGROUP_THREADS);
   }
 
   struct Buffers {
@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(WgmmaAttention<Traits>::THREADS, 1)
     setmaxnreg_dec<56>();
     shared.epilogue.load(task, K::thread_in_warpgroup(), WARPGROUP_THREADS);
     shared.queries_full.wait(0);
-    SoftmaxState states[2] = {{attention::EMPTY_MAX, 0.f}, {attention::EMPTY_MAX, 0.f}};
+    SoftmaxState states[2] = {SoftmaxState::empty(), SoftmaxState::empty()};
     K::multiply_qk(shared, params.factor, tiles, states);
     wait_until_all_are_added();
 #pragma unroll
