@@ -30,6 +30,10 @@ class Decoded:
         self._kept: dict[int, tuple[object, np.ndarray]] = {}
         self._bytes = 0
 
+    @property
+    def nbytes(self) -> int:
+        return self._bytes
+
     def of(self, weight: Any, decode: Callable[[], np.ndarray]) -> np.ndarray | None:
         size = F32.itemsize * math.prod(weight.shape)
         if id(weight) not in self._kept and self._bytes + size <= _MOST_DECODED_BYTES:

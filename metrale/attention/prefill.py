@@ -124,7 +124,7 @@ class DenseSource:
         self.descriptors = tuple(descriptor_of(side.data.ptr) for side in self._sides)
 
     def filled(self, *, skips_idle: bool) -> Iterator[DenseRows]:
-        """For so many `requests` at a time."""
+        """The rows of `requests` requests at a time. Each slab overwrites the one before."""
         keys, values = (side.data.ptr for side in self._sides)
         for slab in slabs(self._view.layout.batch, most=self.requests):
             rows = DenseRows(keys, values, *self._sizes, slab.start, slab.stop)

@@ -30,9 +30,12 @@ def _gaussian(kind: str, seed: int, *shape: int) -> Array:
     return gaussian(seed, *shape).astype(F16 if kind == "fp16" else BF16)
 
 
+def _empty(kind: str, capacity: int, batch: int = 1, head_dim: int = _HEAD_DIM) -> turboquant.Cache:
+    return turboquant.Cache(batch, _KV_HEADS, head_dim, capacity, bits=FORMATS[kind], device="cuda")
+
+
 def _filled(kind: str, batch: int, length: int, head_dim: int, seed: int) -> turboquant.Cache:
-    shape = batch, length, _KV_HEADS, head_dim
-    cache = turboquant.Cache(batch, _KV_HEADS, head_dim, length, bits=FORMATS[kind], device="cuda")
+    cache, shape = _empty(kind, length, batch, head_dim), (batch, length, _KV_HEADS, head_dim)
     cache.append(_gaussian(kind, 2 * seed, *shape), _gaussian(kind, 2 * seed + 1, *shape))
     return cache
 
@@ -65,12 +68,7 @@ def _appends(
     shape, count = (1, length, _KV_HEADS, _HEAD_DIM), input_sets(4 * length * _KV_HEADS * _HEAD_DIM)
     repeats = _SMALL_APPENDS if length < _CHECKED_TOKENS else 1
     held = _CHECKED_TOKENS if length < _CHECKED_TOKENS else 0
-    caches = [
-        turboquant.Cache(
-            1, _KV_HEADS, _HEAD_DIM, held + repeats * length, bits=FORMATS[kind], device="cuda"
-        )
-        for _ in range(max(count, 16))
-    ]
+    caches = [_empty(kind, held + repeats * length) for _ in range(max(count, 16))]
     inputs = [[_gaussian(kind, 2 * i + side, *shape) for side in range(2)] for i in range(count)]
     prompt = _gaussian(kind, 99, 1, _CHECKED_TOKENS, _KV_HEADS, _HEAD_DIM)
 
@@ -111,7 +109,7 @@ def _check_start_of_prompt(kind: str, q: Array) -> None:
     """The twin is given one KV head's first tokens, and the plan of the whole."""
     length, ratio = q.shape[1], _HEADS // _KV_HEADS
     k, v = (_gaussian(kind, seed, 1, length, _KV_HEADS, _HEAD_DIM) for seed in range(2))
-    cache = turboquant.Cache(1, _KV_HEADS, _HEAD_DIM, length, bits=FORMATS[kind], device="cuda")
+    cache = _empty(kind, length)
     found = turboquant.attend(q, cache, k=k, v=v)[:, :_CHECKED_PROMPT, :ratio]
     plan = reference.turboquant.plan(cache.layout, length, ratio, gpu=runtime.current_gpu())
     head = reference.turboquant.Cache(cache.layout._replace(kv_heads=1), q.dtype)

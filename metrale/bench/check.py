@@ -11,11 +11,10 @@ from ..checkpoints import Checkpoint, OtherFormatError
 from ..checkpoints.layers import is_lookup_table, kind_of, why_unfit
 from ..checkpoints.relative_error import RelativeError, row_slices
 from ..common import arrays
-from ..formats.weights import format_of
+from ..formats.weights import Weight, format_of
 from ..reference.floats import BF16, F32
-from . import graph_microseconds
+from .timing import graph_microseconds
 
-Weight = np.ndarray | nvfp4.Tensor
 Layers = dict[str, Weight]
 
 _SEEDED_SHAPES = {
@@ -109,7 +108,7 @@ def check_kind(
         for rows in row_slices(shape):
             decoded = twin[rows].dequantize()
             product_error.add(y[:, rows], x.astype(float) @ decoded.T.astype(float))
-            if isinstance(source, np.ndarray):
+            if not format_of(source).is_quantized:
                 weight_error.add(decoded, source[rows])
         if device is not None:
             on_gpu.append(_quantized_on(device, source, recipe))

@@ -23,14 +23,8 @@ _SPARE_TOKENS, _WARM_TOKENS, _TIMED_TOKENS = 64, 8, 64
 def block(kind: str, length: int, batch: int = 1, *, has_mlp: bool = False) -> Result:
     """One step of an attention block, or of a whole layer."""
     attention, mlp = _layer(kind)
-    x, earlier = (
-        gaussian(0, batch, attention.hidden),
-        gaussian(1, batch, length - 1, *_heads(attention)),
-    )
-    capacity = length + _SPARE_TOKENS
-
-    def cache_on(device: str) -> turboquant.Cache:
-        return turboquant.Cache(batch, *_heads(attention), capacity, bits=16, device=device)
+    heads, capacity = (_KV_HEADS, attention.head_dim), length + _SPARE_TOKENS
+    x, earlier = gaussian(0, batch, attention.hidden), gaussian(1, batch, length - 1, *heads)
 
     def step(x: Array, blocks: list, cache: turboquant.Cache, rope: tuple[Array, Array]) -> Array:
         y = decode.attention(x, blocks[0], cache, rope=rope)
@@ -38,7 +32,8 @@ def block(kind: str, length: int, batch: int = 1, *, has_mlp: bool = False) -> R
 
     blocks = [attention, mlp][: 1 + has_mlp]
     weight_bytes = sum(each.nbytes for each in blocks)
-    caches = [cache_on("cuda") for _ in range(input_sets(weight_bytes))]
+    sets = range(input_sets(weight_bytes))
+    caches = [turboquant.Cache(batch, *heads, capacity, bits=16, device="cuda") for _ in sets]
     rope = decode.rope_tables(capacity, attention.head_dim, device="cuda")
     calls = [partial(step, x, [each.to("cuda") for each in blocks], c, rope) for c in caches]
 
@@ -57,8 +52,9 @@ def block(kind: str, length: int, batch: int = 1, *, has_mlp: bool = False) -> R
 def eager_layer(kind: str, length: int) -> Result:
     attention, mlp = _layer(kind)
     attention, mlp = attention.to("cuda"), mlp.to("cuda")
-    x, earlier = gaussian(0, 1, attention.hidden), gaussian(1, 1, length, *_heads(attention))
-    cache = turboquant.Cache(1, *_heads(attention), length + EAGER_CALLS, bits=16, device="cuda")
+    heads = _KV_HEADS, attention.head_dim
+    x, earlier = gaussian(0, 1, attention.hidden), gaussian(1, 1, length, *heads)
+    cache = turboquant.Cache(1, *heads, length + EAGER_CALLS, bits=16, device="cuda")
     cache.append(earlier, earlier)
     rope = decode.rope_tables(cache.capacity, attention.head_dim, device="cuda")
     return eager(lambda: decode.mlp(decode.attention(x, attention, cache, rope=rope), mlp))
@@ -78,10 +74,6 @@ def model(kind: str, length: int) -> Result:
     us = (times[-1] - times[-1 - _TIMED_TOKENS]) * 1e6 / _TIMED_TOKENS
     layer_bytes = attention.nbytes + mlp.nbytes + 4 * length * _KV_HEADS * head_dim
     return product_result(us, layers * layer_bytes + table.nbytes, 0)
-
-
-def _heads(attention: decode.Attention) -> tuple[int, int]:
-    return attention.kv_heads, attention.head_dim
 
 
 @lru_cache(maxsize=1)

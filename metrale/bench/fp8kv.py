@@ -13,7 +13,7 @@ from .kernels import Result, copy_result, gaussian, product_result, require_same
 from .timing import graph_microseconds, input_sets
 
 ROW_BYTES = {"": 584, "580": 580}
-"""By the ending of a case's operation."""
+"""By the suffix of a case's operation."""
 _PAGES, _PAGE_SIZE = 32768, 64
 _SLOTS, _WINDOW = 4096, 128
 _SLAB_ROWS = 1 << 17

@@ -29,8 +29,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         _run()
-    except (SystemExit, BrokenPipeError) as ending:
-        if not _follows_a_closed_pipe(ending):
+    except (SystemExit, BrokenPipeError) as error:
+        if not _follows_a_closed_pipe(error):
             raise
         # What is still buffered would fail again when Python flushes it at exit.
         for stream in 1, 2:

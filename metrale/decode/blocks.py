@@ -175,7 +175,6 @@ class Attention(_Block):
             batch = self._batch(rows, cache, view, lengths, rope)
             mask = FULL if batch.new_tokens is None else CAUSAL
             result = Wanted(batch.queries.shape, batch.queries.dtype, None)
-            # Attention over 1,024 tokens is 4.5 us of dependent loads, with memory mostly idle.
             upcoming = self._last.upcoming
             heads, _ = forward.run(view, batch, mask, self.scale, result, upcoming=upcoming)
             inner = heads.reshape(*x.shape[:-1], self.heads * self.head_dim)

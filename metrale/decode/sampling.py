@@ -52,13 +52,8 @@ def sample(
     ids = arrays.destination(direct, shape, INT32, device, logits, positions)
     if ids.size:
         factor, share = reference.decode.sampling_numbers(temperature, top_p)
-        options = (
-            float(factor),
-            top_k if top_k < size else 0,
-            share,
-            seed,
-            *checks.strided(positions),
-        )
+        top_k = top_k if top_k < size else 0
+        options = float(factor), top_k, share, seed, *checks.strided(positions)
         launch = kernels.launch(kernels.SAMPLE, ids.size, _THREADS, device, Element=logits.dtype)
         launch(kernels.SampleParams(ids.data.ptr, logits.data.ptr, size, *options))
     return arrays.deliver(ids, out)

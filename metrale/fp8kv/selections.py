@@ -105,18 +105,13 @@ def checked(operation: str, selection: Any, queries: Shape) -> Checked:
             found[name] = arrays.integer(f"{pool.operation}: size", value, 1, pool.entries)
             if "positions" not in found:
                 raise TypeError(f"{pool.operation}: size is given without positions")
-            continue
-        if name == "held_positions":
+        elif name == "held_positions":
             found[name] = pool.operand(name, value, (pool.blocks, pool.entries))
-            continue
-        inner = int(name in _HAS_COLUMNS)
-        array = (
-            pool.table(value)
-            if name == "block_table"
-            else pool.operand(name, value, min_ndim=inner)
-        )
-        found[name] = array
-        sharers[name] = pool.per_request(name, array.shape[: array.ndim - inner], queries)
+        else:
+            inner, is_table = int(name in _HAS_COLUMNS), name == "block_table"
+            array = pool.table(value) if is_table else pool.operand(name, value, min_ndim=inner)
+            found[name] = array
+            sharers[name] = pool.per_request(name, array.shape[: array.ndim - inner], queries)
     native = kind(*pool.parts, *map(found.get, kind._fields[3:]))
     if kind is Window and sharers["slots"] > 1 and "positions" not in found:
         raise TypeError(

@@ -204,30 +204,28 @@ def _write(
     positions, table, mask, capacity, per_request, ratio = tokens
     indices = index_array(positions), index_array(table)
     view = TokensView(*indices, arrays.address(mask), capacity, count, per_request, ratio)
-    steps = [(WRITE, 32 * count)] if held is None else [(TRUNCATE, 32 * count), (WRITE, 32 * count)]
-    ranks = [BestRanks()] * 2
+    kernels = [WRITE] if held is None else [TRUNCATE, WRITE]
+    of_rows = of_slots = BestRanks()
     if count > COMPARED_TOKENS:
         bits = (2 * count - 1).bit_length()
-        shape = len(steps), 1 << bits, 2
+        shape = len(kernels), 1 << bits, 2  # a hash table for each
         tables = runtime.empty(shape, np.dtype(np.uint64), device, workspace="best ranks")
         arrays.clear(tables)
-        ranks = [
-            BestRanks(tables.data.ptr + i * tables.strides[0], bits) for i in (0, len(steps) - 1)
-        ]
-        steps.insert(0, (RANK, count))
-    pointers = rows.data.ptr, arrays.address(overflow)
-    params = WriteParams(
-        pool_view, view, ranks[0], ranks[1], index_array(held), *pointers, min_scale
-    )
+        of_rows = BestRanks(tables.data.ptr, bits)
+        of_slots = BestRanks(tables.data.ptr + (len(kernels) - 1) * tables.strides[0], bits)
+        kernels.insert(0, RANK)
+    operands = index_array(held), rows.data.ptr, arrays.address(overflow)
+    params = WriteParams(pool_view, view, of_rows, of_slots, *operands, min_scale)
     traits = {"Format": row_format, "Element": rows.dtype, "Held": index_type(held)}
     traits |= {"Position": index_type(positions), "Block": index_type(table)}
     gpu = runtime.gpu_of(device)
     # All are compiled before any runs, so that an error changes nothing.
-    for launch in [_launch(*step, device, gpu, **traits) for step in steps]:
+    for launch in [_launch(kernel, count, device, gpu, **traits) for kernel in kernels]:
         launch(params)
 
 
 @lru_cache(maxsize=4096)
-def _launch(kernel: Kernel, threads: int, device: int, gpu: Gpu, **traits: object) -> Launch:
+def _launch(kernel: Kernel, tokens: int, device: int, gpu: Gpu, **traits: object) -> Launch:
+    threads = tokens if kernel is RANK else 32 * tokens
     variant, blocks = kernel.variant(gpu, **traits), ceil_div(threads, _THREADS)
     return Launch(variant, device, blocks, _THREADS, pdl=kernel is not RANK)

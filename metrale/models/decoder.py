@@ -128,7 +128,7 @@ class Model(Summarized):
         for purpose, count, nbytes in self.weights.parts():
             values += count
             memory[purpose] += nbytes
-        copies = self._decoded._bytes
+        copies = self._decoded.nbytes
         note = f"{size_text(copies)} more in float32 copies, for speed" if copies else ""
         return Summary("models.Model", fields, values, memory, note)
 

@@ -199,10 +199,8 @@ class Cache(Summarized):
 
     @classmethod
     def from_contents(cls, contents: files.Contents, device: str, capacity: int | None) -> Self:
-        layout = (
-            contents.layout if capacity is None else contents.layout._replace(capacity=capacity)
-        )
-        cache = cls(**layout._asdict(), dtype=contents.dtype, device=device)
+        sizes = contents.layout._asdict() | ({} if capacity is None else {"capacity": capacity})
+        cache = cls(**sizes, dtype=contents.dtype, device=device)
         if max(contents.lengths) > cache.capacity:
             raise ValueError(
                 f"turboquant.Cache: capacity is {capacity}, "
@@ -241,12 +239,9 @@ class Cache(Summarized):
     def checked_tokens(self, operation: str, k: object, v: object, counts: object) -> NewTokens:
         layout = self._layout
         keys = checks.tokens(f"{operation}: k", k, self._dtype, self._device)
-        values = arrays.array(f"{operation}: v", v, (keys.dtype,))
-        arrays.require_device(f"{operation}: v", arrays.device_of(values), self._device)
-        tokens = keys.shape[1]
-        shape = layout.batch, tokens, layout.kv_heads, layout.head_dim
+        shape = layout.batch, keys.shape[1], layout.kv_heads, layout.head_dim
         arrays.require_shape(f"{operation}: k", keys.shape, shape)
-        arrays.require_shape(f"{operation}: v", values.shape, shape)
+        values = arrays.checked(f"{operation}: v", v, (keys.dtype,), shape, self._device)
         if counts is not None:
             counts = checks.counts(f"{operation}: counts", counts, layout.batch, self._device)
         return NewTokens(keys, values, counts)

@@ -45,10 +45,10 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
     if target.exists() and not target.is_file():
         raise OSError(f"turboquant.Cache.save: {path} is not a regular file")
     try:
-        with atomic_path(target) as draft:
-            write_tensors(draft, tensors, {_KEY: json.dumps(description)})
+        with atomic_path(target) as temporary:
+            write_tensors(temporary, tensors, {_KEY: json.dumps(description)})
             if target.exists():
-                shutil.copymode(target, draft)
+                shutil.copymode(target, temporary)
     except OSError as error:
         raise OSError(f"turboquant.Cache.save: cannot write {path}: {error}") from error
 
