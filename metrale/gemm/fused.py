@@ -12,7 +12,7 @@ from ..reference import Gpu
 from ..reference.gemm import SmallM, plan_for
 from ..runtime.structs import Struct
 from . import on_gpu
-from .fusion import NO_PARAMS, NO_PROLOGUE, Epilogue, Fusion, NormParams, norm_prologue
+from .fusion import NO_PARAMS, NO_PROLOGUE, Epilogue, NormParams, norm_prologue
 from .problem import Output
 from .small_m import allows_prologue
 
@@ -66,8 +66,8 @@ def linear(
     shape = *x.shape[:-1], n // epilogue.rows_per_result
     y = arrays.destination(out, shape, x.dtype, device, x, dense_w, source)
     m, gpu = x.size // k, runtime.gpu_of(device)
-    fusion = Fusion(norm_prologue(k) if norm else NO_PROLOGUE, epilogue)
-    multiply = on_gpu.prepare(m, m, n, k, x.dtype, weights, device, gpu, fusion)
+    prologue = norm_prologue(k) if norm else NO_PROLOGUE
+    multiply = on_gpu.prepare(m, m, n, k, x.dtype, weights, device, gpu, prologue, epilogue)
     output = Output(y.data.ptr, w_scale, NO_SCALE, arrays.address(bias), True)
     norm_params = NormParams(norm.gains.data.ptr, norm.eps) if norm else NO_PARAMS
     multiply(x.data.ptr, address, output, norm_params, params)

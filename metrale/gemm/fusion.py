@@ -68,11 +68,3 @@ def norm_prologue(k: int) -> Prologue:
 @cache
 def quantize_prologue(k: int, recipe: str) -> Prologue:
     return Prologue(f"gemm::QuantizePrologue<Element, {k}, {recipe_type(recipe)}>", ScaleSource)
-
-
-class Fusion(NamedTuple):
-    prologue: Prologue = NO_PROLOGUE
-    epilogue: Epilogue = STORE
-
-
-UNFUSED = Fusion()

@@ -17,7 +17,7 @@ from ..reference.floats import F32
 from ..reference.gemm import SmallM, plan_for
 from ..reference.gpu import even_part, round_up
 from . import large_m, small_m
-from .fusion import UNFUSED, Fusion, quantize_prologue
+from .fusion import NO_PROLOGUE, STORE, Epilogue, Prologue, quantize_prologue
 from .problem import Multiply, Output, Problem
 
 ROUNDED_X_BYTES = 1 << 28
@@ -61,8 +61,8 @@ def linear(
         multiply(plain_x.data.ptr, w_address, Output(y.data.ptr, w_scale, NO_SCALE, *bias_fields))
         return y
     if rule and small_m.allows_prologue(m, n, k, plan_for(weights.twin, m, n, k, gpu), gpu):
-        rule, fusion = rule.settled_for(x), Fusion(quantize_prologue(k, rule.recipe))
-        multiply = prepare(m, m, n, k, dtype, weights, device, gpu, fusion)
+        rule, prologue = rule.settled_for(x), quantize_prologue(k, rule.recipe)
+        multiply = prepare(m, m, n, k, dtype, weights, device, gpu, prologue)
         output = Output(y.data.ptr, w_scale, GlobalScale(divides=rule.divides), *bias_fields)
         multiply(plain_x.data.ptr, w_address, output, rule.scale_source())
         return y
@@ -84,11 +84,12 @@ def prepare(
     weights: WeightFormat,
     device: int,
     gpu: Gpu,
-    fusion: Fusion = UNFUSED,
+    prologue: Prologue = NO_PROLOGUE,
+    epilogue: Epilogue = STORE,
 ) -> Multiply:
     """For some of the m tokens. The plan is that of the whole product, so slabs change no byte."""
     chosen = plan_for(weights.twin, m, n, k, gpu)
-    problem = Problem(tokens, n, k, dtype, weights, device, gpu, fusion)
+    problem = Problem(tokens, n, k, dtype, weights, device, gpu, prologue, epilogue)
     if isinstance(chosen, SmallM):
         return small_m.prepare(problem, chosen)
     return large_m.prepare(problem, chosen)

@@ -10,7 +10,7 @@ from ..formats.global_scale import GlobalScale
 from ..formats.weights import WeightFormat
 from ..reference import Gpu
 from ..runtime.structs import I32, Pointer, Struct
-from .fusion import UNFUSED, Fusion
+from .fusion import NO_PROLOGUE, STORE, Epilogue, Prologue
 
 
 class Output(Struct):
@@ -38,7 +38,8 @@ class Problem(NamedTuple):
     weights: WeightFormat
     device: int
     gpu: Gpu
-    fusion: Fusion = UNFUSED
+    prologue: Prologue = NO_PROLOGUE
+    epilogue: Epilogue = STORE
 
     @property
     def traits(self) -> dict[str, object]:

@@ -73,7 +73,7 @@ def mainloop_traits(problem: Problem, plan: SmallM, room: int) -> dict[str, obje
 
 
 def variant(problem: Problem, plan: SmallM, room: int) -> Variant:
-    (prologue, epilogue), share = problem.fusion, occupancy(problem, plan)
+    prologue, epilogue, share = problem.prologue, problem.epilogue, occupancy(problem, plan)
     return _kernel(prologue.params, epilogue.params).variant(
         problem.gpu,
         **mainloop_traits(problem, plan, room),
@@ -105,7 +105,7 @@ def operands_at(
 def prepare(problem: Problem, plan: SmallM) -> Multiply:
     m, n, device = problem.m, problem.n, problem.device
     own_room, share = room(problem.gpu, runtime.real_gpu(device)), occupancy(problem, plan)
-    if plan.tokens in NARROW_TILES and problem.fusion.prologue == NO_PROLOGUE:
+    if plan.tokens in NARROW_TILES and problem.prologue == NO_PROLOGUE:
         for tokens in NARROW_TILES:  # so that a decode batch can change its size with no compile
             runtime.load(variant(problem, plan._replace(tokens=tokens), own_room), device)
     chosen = variant(problem, plan, own_room)
@@ -147,5 +147,5 @@ def _timing(problem: Problem, plan: SmallM) -> Timing:
         early_stages=early,
         prefetched_stages=round(24 * _KIB / stage_bytes),
         stages_after_trigger=after_trigger,
-        triggers_at_start=stages <= early and problem.fusion.epilogue.precedes_long_gemm,
+        triggers_at_start=stages <= early and problem.epilogue.precedes_long_gemm,
     )

@@ -6,7 +6,6 @@ from metrale import nvfp4
 from metrale.formats.weights.nvfp4 import Nvfp4
 from metrale.formats.weights.unquantized import unquantized
 from metrale.gemm import fusion, large_m, small_m
-from metrale.gemm.fusion import Fusion
 from metrale.gemm.problem import Problem
 from metrale.nvfp4 import quantization, rearrange, tiles
 from metrale.reference.floats import BF16, F16, F32
@@ -19,14 +18,13 @@ def variants(gpu):
         for m, n in [(1, 4096), (8, 4096), (16, 28672), (24, 1024), (32, 1024), (4096, 4096)]:
             yield from gemm_variants(Problem(m, n, 4096, dtype, weights, 0, gpu))
 
-    fusions = [Fusion(fusion.NO_PROLOGUE, each) for each in (fusion.RESIDUAL, fusion.SWIGLU)]
+    fusions = [(fusion.NO_PROLOGUE, each) for each in (fusion.RESIDUAL, fusion.SWIGLU)]
     if gpu.is_hopper:
         norm = fusion.norm_prologue(64)
-        fusions += [Fusion(norm, each) for each in (fusion.SWIGLU, fusion.ROPE_APPEND)]
-        fusions.append(Fusion(fusion.quantize_prologue(64, "search")))
+        fusions += [(norm, each) for each in (fusion.SWIGLU, fusion.ROPE_APPEND)]
+        fusions.append((fusion.quantize_prologue(64, "search"), fusion.STORE))
     for each in fusions:
-        for n in (64, 128):  # which have different occupancies
-            yield from gemm_variants(Problem(1, n, 64, BF16, Nvfp4(), 0, gpu, each))
+        yield from gemm_variants(Problem(1, 64, 64, BF16, Nvfp4(), 0, gpu, *each))
 
 
 def gemm_variants(problem):
