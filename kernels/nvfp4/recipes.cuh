@@ -38,11 +38,10 @@ DEVICE float amax_over(float amax, float span) { return amax > 0 ? amax / span :
 struct Defaults {
   static constexpr bool TIES_DOWN = false;
   static constexpr float LEAST_GLOBAL_SCALE = 0x1p-140f;  // keeps later steps finite and non-zero
+  DEVICE static float global_scale(float amax) { return amax_over(amax, 2688.f); }
 };
 
 template <class Source> struct ModelOpt : Defaults {
-  DEVICE static float global_scale(float amax) { return amax_over(amax, 2688.f); }
-
   DEVICE static u32 quantize(Values& values, float largest, float global) {
     const float wanted = largest / (6.f * global);
     const u32 scale = encode_e4m3(wanted == 0 ? 1.f : fmaxf(wanted, 0x1p-9f));
@@ -69,7 +68,6 @@ template <class Source> struct CompressedTensors : Defaults {
 
 template <class Source> struct TorchAO : Defaults {
   static constexpr float LEAST_GLOBAL_SCALE = 0x1p-121f;
-  DEVICE static float global_scale(float amax) { return amax_over(amax, 2688.f); }
 
   DEVICE static u32 quantize(Values& values, float largest, float global) {
     const u32 scale = encode_e4m3(fmaxf(largest / 6.f / global, 0x1p-6f));

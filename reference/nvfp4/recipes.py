@@ -18,12 +18,13 @@ class Recipe(ABC):
     divides = False
     ties_down = False
     least_global_scale = np.float32(2.0**-140)  # keeps later steps finite and non-zero
+    amax_scale = 448  # the block scale that the amax gets
 
     def __init__(self, source: np.dtype) -> None:
         self.source = source
 
-    @abstractmethod
-    def global_scale(self, amax: np.float32) -> np.float32: ...
+    def global_scale(self, amax: np.float32) -> np.float32:
+        return amax / np.float32(6 * self.amax_scale) if amax > 0 else _ONE
 
     @abstractmethod
     def quantize(
@@ -32,14 +33,7 @@ class Recipe(ABC):
         """For values [16, blocks], the scale bytes and the values in units of codes."""
 
 
-def _amax_over(amax: np.float32, span: int) -> np.float32:
-    return amax / np.float32(span) if amax > 0 else _ONE
-
-
 class ModelOpt(Recipe):
-    def global_scale(self, amax: np.float32) -> np.float32:
-        return _amax_over(amax, 6 * 448)
-
     def quantize(
         self, values: np.ndarray, largest: np.ndarray, global_scale: np.float32
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -70,9 +64,6 @@ class CompressedTensors(Recipe):
 class TorchAO(Recipe):
     least_global_scale = np.float32(2.0**-121)
 
-    def global_scale(self, amax: np.float32) -> np.float32:
-        return _amax_over(amax, 6 * 448)
-
     def quantize(
         self, values: np.ndarray, largest: np.ndarray, global_scale: np.float32
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -96,9 +87,7 @@ class SingleLevel(Recipe):
 class Search(Recipe):
     """Gives each block the scale with the least squared error, out of ten."""
 
-    def global_scale(self, amax: np.float32) -> np.float32:
-        # 256 rather than 448 leaves room above for the largest block's candidates.
-        return _amax_over(amax, 6 * 256)
+    amax_scale = 256  # leaves room above for the largest block's candidates
 
     def quantize(
         self, values: np.ndarray, largest: np.ndarray, global_scale: np.float32
