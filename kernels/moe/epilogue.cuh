@@ -1,8 +1,8 @@
 // The experts' epilogue: global scales, the activation and the store.
 //
-// A lane ends up with the sums of rows g, g + 8, g + 16 and g + 24 of a strip: a quad. The rows of
-// an expert are stored so that a quad is four neighbouring outputs or, if it is gated, the gates of
-// two neighbouring outputs and then their ups. So a lane finishes its quads alone.
+// A lane's fragment is its sums of rows g, g + 8, g + 16 and g + 24 of a strip of 32. The rows of an expert are stored
+// so that those are four neighbouring outputs or, if it is gated, the gates of two neighbouring outputs and then their
+// ups. So a lane finishes its fragments alone.
 #pragma once
 #include "decode/elementwise.cuh"
 #include "formats/global_scale.cuh"
@@ -10,11 +10,11 @@
 
 namespace metrale::moe {
 
-constexpr int STRIP_QUADS = STRIP_ROWS / 4;
-using Quad = Vector<float, 4>;
+constexpr int STRIP_FRAGMENTS = STRIP_ROWS / 4;
+using Fragment = Vector<float, 4>;
 
-template <class Half> DEVICE uint2 round_quad(const Quad& quad) {
-  return {round_to_pair<Half>(quad.at[0], quad.at[1]), round_to_pair<Half>(quad.at[2], quad.at[3])};
+template <class Half> DEVICE uint2 round_fragment(const Fragment& fragment) {
+  return {round_to_pair<Half>(fragment.at[0], fragment.at[1]), round_to_pair<Half>(fragment.at[2], fragment.at[3])};
 }
 
 // Stores without a branch.
@@ -25,7 +25,7 @@ DEVICE void store_if(u32 wanted, void* place, u32 value) {
 DEVICE void store_if(u32 wanted, void* place, uint2 value) {
   asm volatile(STORE_IF(".v2.u32", "{%2, %3}")::"r"(wanted), "l"(place), "r"(value.x), "r"(value.y));
 }
-DEVICE void store_if(u32 wanted, void* place, Quad value) {
+DEVICE void store_if(u32 wanted, void* place, Fragment value) {
   asm volatile(STORE_IF(".v4.f32", "{%2, %3, %4, %5}")
                ::"r"(wanted), "l"(place), "f"(value.at[0]), "f"(value.at[1]), "f"(value.at[2]), "f"(value.at[3]));
 }
@@ -38,27 +38,27 @@ template <class Traits> struct ExpertEpilogue {
   static constexpr Outcome OUTCOME = Traits::OUTCOME;
   static constexpr bool IS_GATED = Traits::IS_GATED;
 
-  void *y, *gates;     // [row][width]; gates only when they are stored apart
-  const Quad* scales;  // the weights' global scales, [expert][quad]; null means 1
+  void *y, *gates;         // [row][width]; gates only when they are stored apart
+  const Fragment* scales;  // the weights' global scales, [expert][fragment]; null means 1
   GlobalScale x_scale;
   int divides, width, expert_strips;
   float clamp;
 
   struct Loaded {
-    Quad weight_scales;
+    Fragment weight_scales;
     float x_scale;
   };
 
-  // Quads are counted within their expert.
-  DEVICE Loaded load(int expert, int quad) const {
-    const int quads = expert_strips * STRIP_QUADS;
-    return {scales ? scales[i64(expert) * quads + min(quad, quads - 1)] : Quad{1, 1, 1, 1}, x_scale.of_row(0)};
+  // Fragments are counted within their expert.
+  DEVICE Loaded load(int expert, int fragment) const {
+    const int count = expert_strips * STRIP_FRAGMENTS;
+    return {scales ? scales[i64(expert) * count + min(fragment, count - 1)] : Fragment{1, 1, 1, 1}, x_scale.of_row(0)};
   }
 
-  DEVICE Quad multipliers(const Loaded& loaded) const {
+  DEVICE Fragment multipliers(const Loaded& loaded) const {
     const GlobalScale weight_scale = {nullptr, 0, divides};
     constexpr float SHRINK = Traits::Weights::SHRINK;
-    Quad factors;
+    Fragment factors;
 #pragma unroll
     for (int i = 0; i < 4; i++)
       factors.at[i] = x_scale.apply(weight_scale.apply(SHRINK, loaded.weight_scales.at[i]), loaded.x_scale);
@@ -74,35 +74,27 @@ template <class Traits> struct ExpertEpilogue {
 
   DEVICE float gated(float gate, float up) const { return activate(gate, min_or_nan(max_or_nan(up, -clamp), clamp)); }
 
-  DEVICE static Quad scaled(const Quad& sums, const Quad& factors) {
+  DEVICE static Fragment scaled(const Fragment& sums, const Fragment& factors) {
     return {sums.at[0] * factors.at[0], sums.at[1] * factors.at[1],
             sums.at[2] * factors.at[2], sums.at[3] * factors.at[3]};
   }
 
-  DEVICE bool exists(int quad) const { return quad * (IS_GATED ? 2 : 4) < width; }
+  DEVICE bool exists(int fragment) const { return fragment * (IS_GATED ? 2 : 4) < width; }
 
   // The value is made even if it is not `wanted`, which lets the compiler interleave many calls.
-  DEVICE void store(int row, int quad, const Quad& result, bool wanted = true) const {
+  DEVICE void store(int row, int fragment, const Fragment& result, bool wanted = true) const {
     const float(&z)[4] = result.at;
     const auto pair = [](float first, float second) { return round_to_pair<Half>(first, second); };
     const auto put = [&](void* matrix, auto value) {
       const u32 pitch = u32(width) / (IS_GATED ? 2 : 4) * sizeof(value);
-      store_if(wanted, static_cast<u8*>(matrix) + quad * sizeof(value) + u64(u32(row)) * pitch, value);
+      store_if(wanted, static_cast<u8*>(matrix) + fragment * sizeof(value) + u64(u32(row)) * pitch, value);
     };
     if constexpr (OUTCOME == FLOAT32) put(y, result);
     else if constexpr (IS_GATED && OUTCOME == ROUNDED) put(gates, pair(z[0], z[1])), put(y, pair(z[2], z[3]));
     else if constexpr (IS_GATED) put(y, pair(gated(z[0], z[2]), gated(z[1], z[3])));
-    else if constexpr (OUTCOME == ROUNDED) put(y, round_quad<Half>(result));
-    else put(y, round_quad<Half>({activate(z[0]), activate(z[1]), activate(z[2]), activate(z[3])}));
+    else if constexpr (OUTCOME == ROUNDED) put(y, round_fragment<Half>(result));
+    else put(y, round_fragment<Half>({activate(z[0]), activate(z[1]), activate(z[2]), activate(z[3])}));
   }
 };
-
-// Adds COUNT quads that lie `pitch` apart, in order.
-template <int COUNT> DEVICE Quad add_quads(const Quad* first, int pitch) {
-  Quad total = first[0];
-#pragma unroll
-  for (int i = 4; i < 4 * COUNT; i++) total.at[i % 4] += first[i / 4 * pitch].at[i % 4];
-  return total;
-}
 
 }  // namespace metrale::moe

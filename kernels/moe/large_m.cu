@@ -1,9 +1,10 @@
 // One projection of all experts, for many tokens each: a grouped GEMM on the large-M mainloop, which states the warps'
 // roles and the barriers (gemm/large_m/mainloop.cuh).
 //
-// Shapes: x [x_rows][columns], weights [experts x expert_strips x 32][columns], and y as in epilogue.cuh.
+// Shapes: x [x_rows][columns], weights [experts x expert_strips x 32][columns], y [sorted rows][width].
+// Sorted rows are the tokens' top-k choices in the order of their experts, and a group is a run of one expert's.
 // Traits: those of the mainloop and of ExpertEpilogue, and TokenId. If that is Absent, x is in the sorted order.
-// Grid: a persistent block for each SM. A tile is some rows of one expert, for one listed group of its tokens.
+// Grid: a persistent block for each SM. A tile is some rows of one expert, for one of the listed groups.
 #pragma once
 #include "gemm/large_m/mainloop.cuh"
 #include "moe/epilogue.cuh"
@@ -61,7 +62,7 @@ template <class Traits> struct LargeMTileScheduler {
   DEVICE TmaLoad weights_of(const LargeMTile&) const { return {params.weights_tma, sizeof(Mainloop::Stage::weights)}; }
 };
 
-// Each lane stores its quads straight from its registers.
+// Each lane stores its fragments straight from its registers.
 template <class Traits> struct LargeMEpilogue {
   const ExpertEpilogue<Traits>& output;
 
@@ -69,19 +70,19 @@ template <class Traits> struct LargeMEpilogue {
   DEVICE void start() {}
   DEVICE void store_tiles(LargeMTileScheduler<Traits>, LargeMTile) {}
 
-  DEVICE static int quad_of(const LargeMTile& tile, int warp) {
-    return tile.first_row / 4 + warp * STRIP_QUADS + lane_id() / 4;
+  DEVICE static int fragment_of(const LargeMTile& tile, int warp) {
+    return tile.first_row / 4 + warp * STRIP_FRAGMENTS + lane_id() / 4;
   }
 
   DEVICE auto load(const LargeMTile& tile, int warp) const {
-    return output.load(u32(tile.weight_row) / (output.expert_strips * STRIP_ROWS), quad_of(tile, warp));
+    return output.load(u32(tile.weight_row) / (output.expert_strips * STRIP_ROWS), fragment_of(tile, warp));
   }
 
   template <int TILES, class Loaded>
   DEVICE void finish(const float (&sums)[STRIP_TILES][TILES][4], const Loaded& loaded, const LargeMTile& tile, bool,
                      int warp) const {
-    const Quad multipliers = output.multipliers(loaded);
-    const int quad = quad_of(tile, warp);
+    const Fragment multipliers = output.multipliers(loaded);
+    const int fragment = fragment_of(tile, warp);
     // Hidden from the compiler, which would keep a register for each token across the mainloop.
     const int first = opaque(tile.first_token + lane_id() % 4 * 2), count = tile.first_token + tile.tokens - first;
 
@@ -89,8 +90,8 @@ template <class Traits> struct LargeMEpilogue {
     for (int i = 0; i < 2 * TILES; i++) {
       const int t = i / 2, odd = i % 2, token = t * MMA_COLUMNS + odd;
       if (i % 4 == 0 && t * MMA_COLUMNS >= tile.tokens) break;  // also bounds the registers in use
-      const Quad rows = {sums[0][t][odd], sums[0][t][odd + 2], sums[1][t][odd], sums[1][t][odd + 2]};
-      output.store(first + token, quad, output.scaled(rows, multipliers), token < count && output.exists(quad));
+      const Fragment rows = {sums[0][t][odd], sums[0][t][odd + 2], sums[1][t][odd], sums[1][t][odd + 2]};
+      output.store(first + token, fragment, output.scaled(rows, multipliers), token < count && output.exists(fragment));
     }
   }
 };

@@ -1,6 +1,7 @@
 // One projection of all experts, for few tokens each: a grouped GEMM on the small-M mainloop (gemm/small_m).
 //
-// Shapes: x [x_rows][columns], weights [experts x expert_strips x 32][columns], and y as in epilogue.cuh.
+// Shapes: x [x_rows][columns], weights [experts x expert_strips x 32][columns], y [slots or sorted rows][width].
+// A slot is one of a token's top-k choices, and sorted rows are the slots in the order of their experts.
 // Traits: those of SmallMConfig and ExpertEpilogue, and the types TokenId and ExpertId of the Routing's arrays.
 // Grid: persistent blocks. A tile is a few strips of one expert, for one group of that expert's tokens. A new block
 // needs 2 to 4 us to find its expert and get its first weights, while one that stays loads ahead into its next tile.
@@ -108,6 +109,14 @@ template <class Traits> struct SmallMTileScheduler {
   }
 };
 
+// Of COUNT partial sums that lie `pitch` apart.
+template <int COUNT> DEVICE Fragment add_in_order(const Fragment* first, int pitch) {
+  Fragment total = first[0];
+#pragma unroll
+  for (int i = 4; i < 4 * COUNT; i++) total.at[i % 4] += first[i / 4 * pitch].at[i % 4];
+  return total;
+}
+
 template <class Traits> struct SmallMParams {
   gemm::SmallMOperands operands;
   Routing<Traits> routing;
@@ -167,26 +176,26 @@ __global__ void __launch_bounds__(gemm::SmallMConfig<Traits>::THREADS, 1 + HOPPE
   PipelineState at;
   pdl_wait();
   scheduler.for_each_tile(epilogue.expert_strips, [&](Members members, int first_strip) {
-    const int quad = (first_strip + consumer.strip) * STRIP_QUADS + lane_id() % STRIP_QUADS;
+    const int own = lane_id() % STRIP_FRAGMENTS, fragment = (first_strip + consumer.strip) * STRIP_FRAGMENTS + own;
     const auto sync_strip = [&] {
       K_WARPS == 1 ? __syncwarp() : named_barrier_sync(1 + consumer.strip, K_WARPS * WARP);
     };
     tile.tokens = members.count;
-    const auto loaded = epilogue.load(members.expert, quad);
+    const auto loaded = epilogue.load(members.expert, fragment);
     typename Consumer::Sums sums = {};
     consumer.multiply(sums, addresses, at);
     consumer.send(sums);
-    const Quad multipliers = epilogue.multipliers(loaded);
+    const Fragment multipliers = epilogue.multipliers(loaded);
     sync_strip();
 
     // Eight lanes finish one token of the strip.
 #pragma unroll 1
     for (int first = consumer.k_warp * 4; first < members.count; first += K_WARPS * 4) {
-      const int token = first + lane_id() / STRIP_QUADS, row = __shfl_sync(ALL_LANES, members.row, token);
-      if (token >= members.count || !epilogue.exists(quad)) continue;
-      const Quad* parts = reinterpret_cast<const Quad*>(shared.inbox[0][consumer.strip][token]);
-      const Quad total = add_quads<K_WARPS>(parts + lane_id() % STRIP_QUADS, sizeof(shared.inbox[0]) / sizeof(Quad));
-      epilogue.store(row, quad, epilogue.scaled(total, multipliers));
+      const int token = first + lane_id() / STRIP_FRAGMENTS, row = __shfl_sync(ALL_LANES, members.row, token);
+      if (token >= members.count || !epilogue.exists(fragment)) continue;
+      const Fragment* parts = reinterpret_cast<const Fragment*>(shared.inbox[0][consumer.strip][token]);
+      const Fragment total = add_in_order<K_WARPS>(parts + own, sizeof(shared.inbox[0]) / sizeof(Fragment));
+      epilogue.store(row, fragment, epilogue.scaled(total, multipliers));
     }
     sync_strip();
   });

@@ -1,5 +1,6 @@
-// Brings the slots of each expert together, and takes their results apart again. Traits::Index is the type of the
-// caller's ids or offsets. Each kernel states its shapes and grid; the only barriers are those of a whole block.
+// Brings the slots (the tokens' top-k choices) of each expert together, and takes their results apart again.
+// Traits::Index is the type of the caller's ids or offsets. A fragment is four neighbouring results.
+// Each kernel states its shapes and grid; the only barriers are those of a whole block.
 #pragma once
 #include "common/warp.cuh"
 #include "moe/epilogue.cuh"
@@ -123,8 +124,8 @@ template <class Int> struct GroupParams {
   IndexArray<const Int> offsets;  // [experts + 1]
   GroupList list;
   int experts, rows;
-  uint2 *gates, *ups;  // the results, of `quads` quads each
-  i64 quads;
+  uint2 *gates, *ups;  // the results, each [fragments]
+  i64 fragments;
 };
 
 // One block lists the groups. If the offsets decrease or leave [0, rows], it lists none and fills the results with NaN.
@@ -139,34 +140,34 @@ template <class Traits> __global__ void list_groups(const GroupParams<typename T
   params.list.fill(is_bad ? 0 : experts, [&](int expert) {
     return int2{int(offset(expert)), int(offset(expert + 1) - offset(expert))};
   });
-  for (i64 quad = threadIdx.x; is_bad && quad < params.quads; quad += blockDim.x)
-    params.gates[quad] = params.ups[quad] = {~0u, ~0u};
+  for (i64 fragment = threadIdx.x; is_bad && fragment < params.fragments; fragment += blockDim.x)
+    params.gates[fragment] = params.ups[fragment] = {~0u, ~0u};
 }
 
 template <class Int> struct SumParams {
-  const float4* results;  // [slots][quads]
-  uint2* y;               // [tokens][quads], of Traits::Element
+  const float4* results;  // [slots][fragments]
+  uint2* y;               // [tokens][fragments], of Traits::Element
   ExpertIds<Int> ids;
   const float* weights;  // [slots]
   const int* rows;       // where each slot's result lies; if null, at the slot itself
-  int quads;
+  int fragments;
 };
 
 // y[token] = the sum over its slots of weight * result, in order. Adding them within a cluster of the down projection
 // takes as long, so this serves every number of tokens. The kernel before must have waited for the routing.
-// Grid: (token, 128 quads), with a thread for each quad.
+// Grid: (token, 128 fragments), with a thread for each.
 template <class Traits>
 __global__ void __launch_bounds__(128) sum_slots(const SumParams<typename Traits::Index> params) {
   const auto& ids = params.ids;
-  const int quads = params.quads;
-  const int quad = blockIdx.y * blockDim.x + threadIdx.x, first_slot = blockIdx.x * ids.top_k();
-  if (quad >= quads) return;
+  const int fragments = params.fragments;
+  const int fragment = blockIdx.y * blockDim.x + threadIdx.x, first_slot = blockIdx.x * ids.top_k();
+  if (fragment >= fragments) return;
 
-  Quad total = {};
+  Fragment total = {};
   for (int first = 0; first < ids.top_k(); first += AT_ONCE) {
     int row[AT_ONCE];
     float weight[AT_ONCE];
-    Quad result[AT_ONCE];
+    Fragment result[AT_ONCE];
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
       const int slot = first_slot + min(first + i, ids.top_k() - 1), place = params.rows ? params.rows[slot] : slot;
@@ -177,14 +178,15 @@ __global__ void __launch_bounds__(128) sum_slots(const SumParams<typename Traits
     pdl_launch_dependents();  // only now, when the down projection has left the SMs to it
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++)
-      if (row[i] >= 0) reinterpret_cast<float4&>(result[i]) = __ldcs(params.results + i64(row[i]) * quads + quad);
+      if (row[i] >= 0)
+        reinterpret_cast<float4&>(result[i]) = __ldcs(params.results + i64(row[i]) * fragments + fragment);
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++)
 #pragma unroll
       for (int j = 0; j < 4; j++)
         if (row[i] >= 0) total.at[j] = fmaf(weight[i], result[i].at[j], total.at[j]);
   }
-  params.y[i64(blockIdx.x) * quads + quad] = round_quad<typename Traits::Element>(total);
+  params.y[i64(blockIdx.x) * fragments + fragment] = round_fragment<typename Traits::Element>(total);
 }
 
 }  // namespace metrale::moe

@@ -34,17 +34,15 @@ def linear(
         `x_amax` or `x_global_scale` make its global scale static.
     dtype: of the result when x is an `nvfp4.Tensor`: BF16 (the default) or FP16.
     """
-    x, dtype, device = input_quantization.checked("gemm.linear", x, dtype)
+    x, dtype, device, rule = input_quantization.checked(
+        "gemm.linear", x, dtype, x_recipe, x_amax, x_global_scale
+    )
     w = checked_weight("gemm.linear: w", w, (BF16,) if dtype == BF16 else HALVES)
     weights = format_of(w)
     arrays.require_device("gemm.linear: w", weights.device_of(w), device)
     shape = _result_shape(x.shape, w.shape)
     if bias is not None:
         bias = arrays.checked("gemm.linear: bias", bias, (dtype, F32), shape[-1:], device)
-    x_shape = input_quantization.shape_if_plain(x)
-    rule = input_quantization.rule_for(
-        "gemm.linear: x", x_shape, x_recipe, x_amax, x_global_scale, device
-    )
     out = arrays.checked_out("gemm.linear: out", out, shape, dtype, device)
 
     if device is None:

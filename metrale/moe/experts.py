@@ -77,7 +77,8 @@ class Experts(Summarized):
     def _place(self, layer: reference.moe.Experts, device: Device) -> None:
         sizes = self._sizes = layer.sizes
         self.device_index, self.format = device, format_of(layer.up[0])
-        self._options = layer.activation, layer.clamp, layer.first_id, layer.layer_size
+        self._activation, self._clamp = layer.activation, layer.clamp
+        self._first_id = layer.first_id
         self._recipe = shared_recipe([*layer.up, *layer.down, *(layer.gate or [])])
         if device is None:
             self.twin = layer
@@ -93,19 +94,19 @@ class Experts(Summarized):
 
     @property
     def activation(self) -> str:
-        return self._options[0]
+        return self._activation
 
     @property
     def clamp(self) -> float | None:
-        return self._options[1]
+        return self._clamp
 
     @property
     def first_id(self) -> int:
-        return self._options[2]
+        return self._first_id
 
     @property
     def layer_size(self) -> int:
-        return self._options[3] or len(self)
+        return self._sizes.layer_size or len(self)
 
     @property
     def device(self) -> str:
@@ -113,15 +114,11 @@ class Experts(Summarized):
 
     @property
     def up(self) -> list[Weight]:
-        return (
-            list(self.twin.up)
-            if self.device_index is None
-            else self.up_stack.side(self._sizes.is_gated)
-        )
+        return list(self.twin.up) if self.device_index is None else self.up_stack.side(-1)
 
     @property
     def down(self) -> list[Weight]:
-        return list(self.twin.down) if self.device_index is None else self.down_stack.side(0)
+        return list(self.twin.down) if self.device_index is None else self.down_stack.side(-1)
 
     @property
     def gate(self) -> list[Weight] | None:
@@ -145,7 +142,8 @@ class Experts(Summarized):
             return [self.format.moved(matrix, None) for matrix in matrices]
 
         up, down = host(self.up), host(self.down)
-        return reference.moe.Experts(up, down, host(self.gate or []) or None, *self._options)
+        options = self.activation, self.clamp, self.first_id, self._sizes.layer_size
+        return reference.moe.Experts(up, down, host(self.gate or []) or None, *options)
 
     def __len__(self) -> int:
         return self._sizes.experts
@@ -158,7 +156,7 @@ class Experts(Summarized):
         fields = {
             "experts": len(self),
             "first_id": self.first_id if is_shard else None,
-            "layer_size": self._options[3],
+            "layer_size": sizes.layer_size,
             "hidden": sizes.hidden,
             "intermediate": sizes.intermediate,
             "gated": sizes.is_gated,
@@ -171,14 +169,6 @@ class Experts(Summarized):
         memory = self.format.memory(sizes.values, self.nbytes)
         return Summary("moe.Experts", fields, sizes.values, memory)
 
-    def require_fit(self, operation: str, dtype: np.dtype, device: Device) -> None:
-        arrays.require_device(f"{operation}: experts", self.device_index, device)
-        if not self.format.accepts(dtype):
-            raise TypeError(
-                f"{operation}: the experts are {self.format.name}, so x must be too; "
-                "with an NVFP4 x, give that as dtype"
-            )
-
 
 def _placed(layer: reference.moe.Experts, device: Device) -> Experts:
     """Pickles name this function."""
@@ -189,6 +179,17 @@ def require_experts(operation: str, value: object) -> None:
     if not isinstance(value, Experts):
         kind = arrays.type_name(value)
         raise TypeError(f"{operation}: experts is a {kind}; it must be a metrale.moe.Experts")
+
+
+def require_fit(operation: str, experts: Experts, dtype: np.dtype, device: Device) -> None:
+    """For an x of this type, on this device."""
+    require_experts(operation, experts)
+    arrays.require_device(f"{operation}: experts", experts.device_index, device)
+    if not experts.format.accepts(dtype):
+        raise TypeError(
+            f"{operation}: the experts are {experts.format.name}, so x must be too; "
+            "with an NVFP4 x, give that as dtype"
+        )
 
 
 def _matrices(name: str, given: Iterable[Weight]) -> list[Weight]:

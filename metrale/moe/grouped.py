@@ -1,20 +1,18 @@
 """The projections alone, over rows that are sorted by expert."""
 
-from typing import Any
-
+import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import INDEX_TYPES, Array, Device
 from ..nvfp4 import input_quantization
-from ..nvfp4.quantization import Rule, twin_options
+from ..nvfp4.quantization import Rule
 from ..nvfp4.tensor import Tensor
 from ..reference.moe import plans
 from . import slots
-from .experts import Experts, require_experts
-from .grouped_gemm import Rows, epilogue_for, project
-from .slots import Site
+from .experts import Experts, require_fit
+from .grouped_gemm import Rows, project
 
 MAX_ROWS = 1 << 24
 
@@ -38,22 +36,30 @@ def grouped_up(
     token_ids: [rows]; row r reads x[token_ids[r]], or zeros if there is no such token.
         Without it, row r reads x[r].
     """
-    call = _Call("moe.grouped_up", x, experts, offsets, token_ids, dtype, is_up=True)
-    rule = call.rule(x_recipe, x_amax, x_global_scale)
+    name = "moe.grouped_up"
+    x, dtype, device, rule = input_quantization.checked(
+        name, x, dtype, x_recipe, x_amax, x_global_scale
+    )
+    require_fit(name, experts, dtype, device)
+    if token_ids is not None:
+        token_ids = _indices(f"{name}: token_ids", token_ids, device)
+    offsets, rows = _checked_rows(name, x, experts.sizes.hidden, experts, offsets, token_ids)
     if (
         not isinstance(out, tuple | list)
         or len(out) != 2
         or (out[0] is not None and not experts.sizes.is_gated)
     ):
         raise ValueError("moe.grouped_up: out must be a pair, with None for a gate that is absent")
-    gate_out, up_out = (call.checked_out(part) for part in out)
-    if call.device is None:
-        given = call.x, experts.twin, call.offsets
+    shape = rows, experts.sizes.intermediate
+    gate_out, up_out = (arrays.checked_out(f"{name}: out", o, shape, dtype, device) for o in out)
+
+    if device is None:
+        x, gpu = x if rule is None else rule.twin(x), runtime.current_gpu()
         gate, up = reference.moe.grouped_up(
-            *given, token_ids=call.token_ids, **call.twin_options(rule)
+            x, experts.twin, offsets, token_ids=token_ids, dtype=dtype, gpu=gpu
         )
     else:
-        *gates, up = call.on_gpu(rule, call.device)
+        *gates, up = _on_gpu(x, rule, experts, offsets, token_ids, shape, dtype, is_up=True)
         gate = gates[0] if gates else None
     return arrays.deliver(gate, gate_out), arrays.deliver(up, up_out)
 
@@ -70,88 +76,37 @@ def grouped_down(
     out: Array = None,
 ) -> Array:
     """The down projection [rows, H] of x [rows, I]; the arguments are those of `grouped_up`."""
-    call = _Call("moe.grouped_down", x, experts, offsets, None, dtype, is_up=False)
-    rule, out = call.rule(x_recipe, x_amax, x_global_scale), call.checked_out(out)
-    if call.device is None:
-        y = reference.moe.grouped_down(
-            call.x, experts.twin, call.offsets, **call.twin_options(rule)
-        )
+    name = "moe.grouped_down"
+    x, dtype, device, rule = input_quantization.checked(
+        name, x, dtype, x_recipe, x_amax, x_global_scale
+    )
+    require_fit(name, experts, dtype, device)
+    offsets, rows = _checked_rows(name, x, experts.sizes.intermediate, experts, offsets, None)
+    shape = rows, experts.sizes.hidden
+    out = arrays.checked_out(f"{name}: out", out, shape, dtype, device)
+
+    if device is None:
+        x, gpu = x if rule is None else rule.twin(x), runtime.current_gpu()
+        y = reference.moe.grouped_down(x, experts.twin, offsets, dtype=dtype, gpu=gpu)
     else:
-        (y,) = call.on_gpu(rule, call.device)
+        (y,) = _on_gpu(x, rule, experts, offsets, None, shape, dtype, is_up=False)
     return arrays.deliver(y, out)
 
 
-class _Call:
-    """The checked arguments of either projection."""
-
-    def __init__(
-        self,
-        name: str,
-        x: object,
-        experts: Experts,
-        offsets: object,
-        token_ids: object,
-        dtype: DTypeLike | None,
-        *,
-        is_up: bool,
-    ) -> None:
-        self.name, self.experts, self.is_up = name, experts, is_up
-        self.x, self.dtype, self.device = input_quantization.checked(name, x, dtype)
-        require_experts(name, experts)
-        experts.require_fit(name, self.dtype, self.device)
-        sizes = experts.sizes
-        k, self.n = (sizes.hidden, sizes.intermediate)[:: 1 if is_up else -1]
-        if self.x.shape[1:] != (k,):
-            raise ValueError(f"{name}: x has shape {self.x.shape}; it must be (rows, {k})")
-        self.token_ids = (
-            None if token_ids is None else _indices(f"{name}: token_ids", token_ids, self.device)
-        )
-        self.rows = len(self.x if self.token_ids is None else self.token_ids)
-        if max(self.rows, len(self.x)) > MAX_ROWS:
-            raise ValueError(
-                f"{name}: there are {max(self.rows, len(self.x))} rows; the limit is {MAX_ROWS}"
-            )
-        self.offsets = _indices(f"{name}: offsets", offsets, self.device)
-        arrays.require_shape(f"{name}: offsets", self.offsets.shape, (sizes.experts + 1,))
-        if self.device is None and (edges := [0, *self.offsets, self.rows]) != sorted(edges):
-            raise ValueError(f"{name}: offsets must not decrease, and must lie in [0, {self.rows}]")
-
-    def rule(self, recipe: str | None, amax: object, global_scale: object) -> Rule | None:
-        shape = input_quantization.shape_if_plain(self.x)
-        return input_quantization.rule_for(
-            f"{self.name}: x", shape, recipe, amax, global_scale, self.device
-        )
-
-    def checked_out(self, out: object) -> Array:
-        return arrays.checked_out(
-            f"{self.name}: out", out, (self.rows, self.n), self.dtype, self.device
-        )
-
-    def twin_options(self, rule: Rule | None) -> dict[str, Any]:
-        return twin_options(rule, "x_") | {"dtype": self.dtype, "gpu": runtime.current_gpu()}
-
-    def on_gpu(self, rule: Rule | None, device: int) -> list[Array]:
-        """A result for each side of the stack."""
-        sizes, site = self.experts.sizes, Site(self.dtype, device, runtime.gpu_of(device))
-        if self.is_up:
-            stack, width, plan_for = self.experts.up_stack, sizes.padded_intermediate, plans.up_plan
-        else:
-            stack, width, plan_for = self.experts.down_stack, sizes.padded_hidden, plans.down_plan
-        ys = [
-            arrays.zeros((self.rows, width), self.dtype, device)
-            for _ in range(1 + stack.projection.is_gated)
-        ]
-        if self.rows and len(self.x):
-            x, _ = input_quantization.dense(self.x, stack.projection.columns)
-            whole = input_quantization.slabs(x, rule, len(x), len(x), self.dtype, device)
-            _, matrix, scale = next(whole)  # the generator owns the scale's memory
-            plan = plan_for(self.rows, sizes, site.gpu)
-            token_ids = None if self.token_ids is None else arrays.dense(self.token_ids)
-            groups = slots.new_groups(site, self.rows, sizes, plan)
-            slots.list_groups(site, arrays.dense(self.offsets), groups, plan, ys)
-            epilogue = epilogue_for(stack, ys[-1].data.ptr, width, scale, gates=ys[0].data.ptr)
-            project(site, plan, "ROUNDED", stack, matrix, Rows(groups, token_ids), epilogue)
-        return [arrays.narrowed(y, self.n) for y in ys]
+def _checked_rows(
+    name: str, x: Array | Tensor, k: int, experts: Experts, offsets: Array, token_ids: Array
+) -> tuple[Array, int]:
+    """The offsets, and the number of sorted rows."""
+    if x.shape[1:] != (k,):
+        raise ValueError(f"{name}: x has shape {x.shape}; it must be (rows, {k})")
+    rows = len(x if token_ids is None else token_ids)
+    if max(rows, len(x)) > MAX_ROWS:
+        raise ValueError(f"{name}: there are {max(rows, len(x))} rows; the limit is {MAX_ROWS}")
+    offsets = _indices(f"{name}: offsets", offsets, experts.device_index)
+    arrays.require_shape(f"{name}: offsets", offsets.shape, (len(experts) + 1,))
+    if experts.device_index is None and (edges := [0, *offsets, rows]) != sorted(edges):
+        raise ValueError(f"{name}: offsets must not decrease, and must lie in [0, {rows}]")
+    return offsets, rows
 
 
 def _indices(name: str, value: object, device: Device) -> Array:
@@ -159,3 +114,33 @@ def _indices(name: str, value: object, device: Device) -> Array:
     arrays.require_device(name, arrays.device_of(found), device)
     arrays.require_shape(name, found.shape, (len(found),))
     return found
+
+
+def _on_gpu(
+    x: Array | Tensor,
+    rule: Rule | None,
+    experts: Experts,
+    offsets: Array,
+    token_ids: Array,
+    shape: tuple[int, int],
+    dtype: np.dtype,
+    *,
+    is_up: bool,
+) -> list[Array]:
+    """The gate, if there is one, and the projection."""
+    (rows, n), sizes, device = shape, experts.sizes, offsets.data.device_id
+    if is_up:
+        stack, width, plan_for = experts.up_stack, sizes.padded_intermediate, plans.up_plan
+    else:
+        stack, width, plan_for = experts.down_stack, sizes.padded_hidden, plans.down_plan
+    ys = [arrays.zeros((rows, width), dtype, device) for _ in range(1 + stack.projection.is_gated)]
+    if rows and len(x):
+        x, _ = input_quantization.dense(x, stack.projection.columns)
+        whole = input_quantization.slabs(x, rule, len(x), len(x), dtype, device)
+        _, matrix, scale = next(whole)  # the generator owns the scale's memory
+        plan = plan_for(rows, sizes, runtime.gpu_of(device))
+        token_ids = None if token_ids is None else arrays.dense(token_ids)
+        groups = slots.new_groups(rows, sizes, plan, device)
+        slots.list_groups(arrays.dense(offsets), groups, plan, ys)
+        project(plan, "ROUNDED", stack, matrix, scale, Rows(groups, token_ids), ys[-1], gates=ys[0])
+    return [arrays.narrowed(y, n) for y in ys]

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Annotated, NamedTuple
 
+import numpy as np
+
 from .. import runtime
 from ..common.arrays import Array, address
 from ..common.index_array import IndexArray, index_array, index_type
@@ -12,13 +14,14 @@ from ..formats.global_scale import GlobalScale
 from ..formats.weights.layouts import ROW_MAJOR
 from ..gemm import large_m, small_m
 from ..gemm.problem import Problem
+from ..reference import Gpu
 from ..reference.formats.weights.interface import STRIP_ROWS
 from ..reference.gemm import LargeM, Plan, SmallM
 from ..reference.gpu import ceil_div
 from ..reference.moe.plans import LARGE_M, WIDTH_STEP
 from ..runtime import Kernel, Launch, Variant
 from ..runtime.structs import I32, CType, Float, Pointer, Struct, TmaDescriptor, zeroed
-from .slots import ExpertIds, Site, Slots
+from .slots import ExpertIds, Slots
 from .stack import Projection, Stack
 
 _WIDTHS = range(WIDTH_STEP, LARGE_M.tokens + 1, WIDTH_STEP)
@@ -84,34 +87,29 @@ _Run = Callable[[int, int, Rows, ExpertEpilogue], None]
 """Takes the addresses of x and of the weights first."""
 
 
-def epilogue_for(
-    stack: Stack,
-    y: int,
-    width: int,
-    x_scale: GlobalScale,
-    clamp: float | None = None,
-    gates: int = 0,
-) -> ExpertEpilogue:
-    scales, divides = stack.storage.scales_address, stack.storage.divides
-    clamp = math.inf if clamp is None else clamp
-    return ExpertEpilogue(y, gates, scales, x_scale, divides, width, stack.projection.strips, clamp)
-
-
 def project(
-    site: Site,
     plan: Plan,
     outcome: str,
     stack: Stack,
     x: Array,
+    x_scale: GlobalScale,
     rows: Rows,
-    epilogue: ExpertEpilogue,
+    y: Array,
+    *,
+    gates: Array = None,
+    clamp: float | None = None,
 ) -> None:
-    """`outcome` names a value of the kernels' Outcome."""
-    ids = rows.slots.ids if rows.slots else None
+    """`outcome` names a value of the kernels' Outcome. Only ROUNDED stores `gates`."""
+    ids, device = rows.slots.ids if rows.slots else None, x.data.device_id
     groups = len(rows.groups) if ids is None else ids.size
-    types = index_type(rows.token_ids), index_type(ids)
-    run = _prepare(site, plan, stack.projection, outcome, types, len(x), groups)
-    run(x.data.ptr, stack.storage.address, rows, epilogue)
+    types, gpu = (index_type(rows.token_ids), index_type(ids)), runtime.gpu_of(device)
+    run = _prepare(plan, stack.projection, outcome, types, len(x), groups, x.dtype, device, gpu)
+    weights, clamp = stack.storage, math.inf if clamp is None else clamp
+    scales, width, strips = weights.scales_address, y.shape[1], stack.projection.strips
+    epilogue = ExpertEpilogue(
+        y.data.ptr, address(gates), scales, x_scale, weights.divides, width, strips, clamp
+    )
+    run(x.data.ptr, weights.address, rows, epilogue)
 
 
 def variant(
@@ -127,15 +125,17 @@ def variant(
 
 @lru_cache(maxsize=4096)
 def _prepare(
-    site: Site,
     plan: Plan,
     projection: Projection,
     outcome: str,
     types: tuple[str, str],
     m: int,
     groups: int,
+    dtype: np.dtype,
+    device: int,
+    gpu: Gpu,
 ) -> _Run:
-    (dtype, device, gpu), (weights, experts, strips, k, is_gated) = site, projection
+    weights, experts, strips, k, is_gated = projection
     n, room = experts * strips * STRIP_ROWS, small_m.room(gpu, runtime.real_gpu(device))
     problem = Problem(m, n, k, dtype, weights, device, gpu)
     kernel = variant(problem, plan, outcome, is_gated, types, room)

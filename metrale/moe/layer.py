@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import reference, runtime
@@ -14,10 +15,10 @@ from ..nvfp4.tensor import MAX_EXTENT, Tensor
 from ..reference.floats import F32
 from ..reference.moe import Plan, Sorted
 from . import slots
-from .experts import Experts, require_experts
-from .grouped_gemm import Rows, epilogue_for, project
+from .experts import Experts, require_experts, require_fit
+from .grouped_gemm import Rows, project
 from .routing import MAX_TOP_K
-from .slots import Site, Slots
+from .slots import Slots
 
 
 def plan(tokens: int, top_k: int, experts: Experts) -> Plan:
@@ -54,26 +55,21 @@ def forward(
         make its global scale static.
     """
     name = "moe.forward"
-    x, dtype, device = input_quantization.checked(name, x, dtype)
-    require_experts(name, experts)
-    experts.require_fit(name, dtype, device)
-    sizes = experts.sizes
-    arrays.require_shape(f"{name}: x", x.shape, (*x.shape[:-1], sizes.hidden))
+    x, dtype, device, x_rule = input_quantization.checked(
+        name, x, dtype, x_recipe, x_amax, x_global_scale
+    )
+    require_fit(name, experts, dtype, device)
+    sizes, leading = experts.sizes, x.shape[:-1]
+    arrays.require_shape("moe.forward: x", x.shape, (*leading, sizes.hidden))
     ids = arrays.array("moe.forward: expert_ids", expert_ids, INDEX_TYPES, 1)
-    weights = arrays.array("moe.forward: weights", weights, FLOATS)
     arrays.require_device("moe.forward: expert_ids", arrays.device_of(ids), device)
-    arrays.require_device("moe.forward: weights", arrays.device_of(weights), device)
-    arrays.require_shape("moe.forward: expert_ids", ids.shape, (*x.shape[:-1], ids.shape[-1]))
-    arrays.require_shape("moe.forward: weights", weights.shape, ids.shape)
-    if ids.shape[-1] > MAX_TOP_K or math.prod(ids.shape[:-1]) > MAX_EXTENT:
+    arrays.require_shape("moe.forward: expert_ids", ids.shape, (*leading, ids.shape[-1]))
+    weights = arrays.checked("moe.forward: weights", weights, FLOATS, ids.shape, device)
+    if ids.shape[-1] > MAX_TOP_K or math.prod(leading) > MAX_EXTENT:
         raise ValueError(
             f"{name}: expert_ids has shape {ids.shape}; "
             f"the limits are 2^28 tokens and a top_k of {MAX_TOP_K}"
         )
-    x_shape = input_quantization.shape_if_plain(x)
-    x_rule = input_quantization.rule_for(
-        "moe.forward: x", x_shape, x_recipe, x_amax, x_global_scale, device
-    )
     middle_rule = input_quantization.rule_for(
         "moe.forward: intermediate",
         (sizes.intermediate,),
@@ -91,13 +87,11 @@ def forward(
     elif ids.size == 0:
         y = arrays.zeros(x.shape, dtype, device)
     else:
-        site = Site(dtype, device, runtime.gpu_of(device))
-        y = _on_gpu(site, x, experts, ids, weights, x_rule, middle_rule, out)
+        y = _on_gpu(x, experts, ids, weights, x_rule, middle_rule, out, dtype, device)
     return arrays.deliver(y, out)
 
 
 def _on_gpu(
-    site: Site,
     x: Array | Tensor,
     experts: Experts,
     ids: Array,
@@ -105,45 +99,38 @@ def _on_gpu(
     x_rule: Rule | None,
     middle_rule: Rule | None,
     out: Array,
+    dtype: np.dtype,
+    device: int,
 ) -> Array:
     sizes, top_k = experts.sizes, ids.shape[-1]
-    tokens, is_padded = ids.size // top_k, sizes.padded_hidden != sizes.hidden
+    tokens, hidden = ids.size // top_k, sizes.padded_hidden
     ids = arrays.dense(ids)
-    weights = arrays.dense(arrays.float32s("moe.forward: weights", weights, site.device))
-    x, plain_x = input_quantization.dense(x, sizes.padded_hidden)
-    y = arrays.destination(
-        None if is_padded else out, x.shape, site.dtype, site.device, plain_x, ids, weights
-    )
+    weights = arrays.dense(arrays.float32s("moe.forward: weights", weights, device))
+    x, plain_x = input_quantization.dense(x, hidden)
+    out = out if hidden == sizes.hidden else None
+    y = arrays.destination(out, x.shape, dtype, device, plain_x, ids, weights)
 
-    chosen = reference.moe.plan(tokens, top_k, sizes, gpu=site.gpu)
-    for first, slab, scale in input_quantization.slabs(
-        x, x_rule, tokens, chosen.slab_tokens, site.dtype, site.device
-    ):
-        own_ids = (
-            ids if len(slab) == tokens else ids.reshape(tokens, top_k)[first : first + len(slab)]
-        )
-        addresses = (
-            weights.data.ptr + 4 * first * top_k,
-            y.data.ptr + 2 * first * sizes.padded_hidden,
-        )
-        _run_slab(site, chosen, experts, slab, scale, own_ids, middle_rule, *addresses)
+    chosen = reference.moe.plan(tokens, top_k, sizes, gpu=runtime.gpu_of(device))
+    slabs = input_quantization.slabs(x, x_rule, tokens, chosen.slab_tokens, dtype, device)
+    for first, slab, scale in slabs:
+        parts = [ids, weights, y]
+        if len(slab) < tokens:
+            parts = [each.reshape(tokens, -1)[first : first + len(slab)] for each in parts]
+        _run_slab(chosen, experts, middle_rule, slab, scale, *parts)
     return arrays.narrowed(y, sizes.hidden)
 
 
 def _run_slab(
-    site: Site,
     chosen: Plan,
     experts: Experts,
+    middle_rule: Rule | None,
     x: Array,
     x_scale: GlobalScale,
     ids: Array,
-    middle_rule: Rule | None,
-    weights: int,
-    y: int,
+    weights: Array,
+    y: Array,
 ) -> None:
-    """`weights` and `y` are addresses."""
-    sizes, count, device = experts.sizes, ids.size, site.device
-    hidden, intermediate = sizes.padded_hidden, sizes.padded_intermediate
+    sizes, count, device = experts.sizes, ids.size, x.data.device_id
     choices = Slots.of(ids, experts.first_id, sizes.experts)
     if chosen.sorts:
         lengths = {"offsets": sizes.experts + 1, "token ids": count, "sorted rows": count}
@@ -151,27 +138,25 @@ def _run_slab(
             *(runtime.empty((n,), INT32, device, workspace=use) for use, n in lengths.items())
         )
         _, token_ids, rows = order
-        groups, unsorted = slots.new_groups(site, count, sizes, chosen.up), None
-        slots.sort(site, choices, order, groups, chosen.up)
+        groups, unsorted = slots.new_groups(count, sizes, chosen.up, device), None
+        slots.sort(choices, order, groups, chosen.up)
     else:
         groups, token_ids, rows, unsorted = None, None, None, choices
 
-    middle = runtime.empty((count, intermediate), site.dtype, device, workspace="intermediate")
+    shape = count, sizes.padded_intermediate
+    middle = runtime.empty(shape, x.dtype, device, workspace="intermediate")
     if middle_rule is not None:
         # The rows of unused slots are quantised too, and must not set the scale.
         arrays.clear(middle)
-    up, down = experts.up_stack, experts.down_stack
-    epilogue = epilogue_for(up, middle.data.ptr, intermediate, x_scale, experts.clamp)
+    outcome, clamp = experts.activation.upper(), experts.clamp
     up_rows = Rows(groups, token_ids, unsorted, x_is_by_token=True)
-    project(site, chosen.up, experts.activation.upper(), up, x, up_rows, epilogue)
+    project(chosen.up, outcome, experts.up_stack, x, x_scale, up_rows, middle, clamp=clamp)
     scale = NO_SCALE
     if middle_rule is not None:
         global_scale = runtime.empty((), F32, device)
-        middle_rule.settled_for(middle).quantize_input(middle, middle, global_scale)
-        scale = GlobalScale(global_scale.data.ptr, divides=middle_rule.divides)
+        scale = middle_rule.settled_for(middle).quantize_input(middle, middle, global_scale)
 
-    results = runtime.empty((count, hidden), F32, device, workspace="expert results")
-    epilogue = epilogue_for(down, results.data.ptr, hidden, scale)
+    results = runtime.empty((count, y.shape[-1]), F32, device, workspace="expert results")
     down_rows = Rows(groups, None, unsorted, routing_is_earlier=True)
-    project(site, chosen.down, "FLOAT32", down, middle, down_rows, epilogue)
-    slots.weighted_sum(site, results, choices, weights, rows, y)
+    project(chosen.down, "FLOAT32", experts.down_stack, middle, scale, down_rows, results)
+    slots.weighted_sum(results, choices, weights, rows, y)

@@ -1,19 +1,13 @@
 """Choosing each token's experts, and sorting the choices by expert."""
 
-import math
-from functools import lru_cache
-
-import numpy as np
-
 from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import FLOATS, INDEX_TYPES, INT32, Array
 from ..nvfp4.tensor import MAX_EXTENT
-from ..reference import Gpu
-from ..reference.floats import BF16, F32
+from ..reference.floats import F32
 from ..reference.moe import Sorted
 from ..reference.moe.routing import SCORINGS
-from ..runtime import Kernel, Launch
+from ..runtime import Kernel
 from ..runtime.structs import I32, Float, Pointer, Struct
 from . import slots
 from .experts import MAX_EXPERTS
@@ -80,17 +74,13 @@ def route(
         raise ValueError(f"moe.route: groups is {groups}; it must divide the {experts} experts")
     if kept_groups is None and groups > 1:
         raise ValueError("moe.route: groups is given without kept_groups")
-    kept = (
-        1
-        if kept_groups is None
-        else arrays.integer("moe.route: kept_groups", kept_groups, 1, groups)
-    )
+    kept = 1
+    if kept_groups is not None:
+        kept = arrays.integer("moe.route: kept_groups", kept_groups, 1, groups)
     top_k = arrays.integer("moe.route: top_k", top_k, 1, min(MAX_TOP_K, experts // groups * kept))
     scale = arrays.real("moe.route: scale", scale)
     if bias is not None:
-        bias = arrays.array("moe.route: bias", bias, FLOATS)
-        arrays.require_device("moe.route: bias", arrays.device_of(bias), device)
-        arrays.require_shape("moe.route: bias", bias.shape, (experts,))
+        bias = arrays.checked("moe.route: bias", bias, FLOATS, (experts,), device)
     if not isinstance(out, tuple | list) or len(out) != 2:
         raise ValueError("moe.route: out must be a pair: the ids and the weights")
     shape = (*logits.shape[:-1], top_k)
@@ -110,25 +100,17 @@ def route(
         )
     else:
         logits = arrays.dense(logits)
-        bias = (
-            None if bias is None else arrays.dense(arrays.float32s("moe.route: bias", bias, device))
-        )
+        if bias is not None:
+            bias = arrays.dense(arrays.float32s("moe.route: bias", bias, device))
         ids = arrays.destination(ids_out, shape, INT32, device, logits, bias)
         weights = arrays.destination(weights_out, shape, F32, device, logits, bias)
         if logits.size:
-            launch = _launch(
-                math.prod(shape[:-1]), experts, logits.dtype, device, runtime.gpu_of(device)
-            )
+            gpu, tokens, dtype = runtime.gpu_of(device), logits.size // experts, logits.dtype
+            launch = slots.launch_of(ROUTE, device, gpu, tokens, 32, 12 * experts, Element=dtype)
             weighing = bool(normalize), SCORINGS.index(scoring), scale
             router = Router(arrays.address(bias), experts, top_k, groups, kept, *weighing)
             launch(RouteParams(logits.data.ptr, ids.data.ptr, weights.data.ptr, router))
     return arrays.deliver(ids, ids_out), arrays.deliver(weights, weights_out)
-
-
-@lru_cache(maxsize=4096)
-def _launch(tokens: int, experts: int, dtype: np.dtype, device: int, gpu: Gpu) -> Launch:
-    variant = ROUTE.variant(gpu, Element=dtype)
-    return Launch(variant, device, tokens, 32, shared_bytes=12 * experts, pdl=True)
 
 
 def sort(expert_ids: Array, experts: int, *, first_id: int = 0) -> Sorted:
@@ -147,6 +129,5 @@ def sort(expert_ids: Array, experts: int, *, first_id: int = 0) -> Sorted:
     result = Sorted(
         *(runtime.empty(shape, INT32, device) for shape in [(experts + 1,), (ids.size,), ids.shape])
     )
-    site = slots.Site(BF16, device, runtime.gpu_of(device))
-    slots.sort(site, slots.Slots.of(ids, first_id, experts), result)
+    slots.sort(slots.Slots.of(ids, first_id, experts), result)
     return result

@@ -3,8 +3,6 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
 from .. import runtime
 from ..common.arrays import INT32, Array, address
 from ..common.index_array import IndexArray, index_array, index_type
@@ -15,6 +13,8 @@ from ..reference.moe import Sorted
 from ..reference.moe.plans import WIDTH_STEP, Sizes, most_groups
 from ..runtime import Kernel, Launch
 from ..runtime.structs import I32, I64, Pointer, Struct
+
+_FRAGMENT = 4  # the neighbouring results that a thread takes at once
 
 
 class ExpertIds(Struct):
@@ -46,7 +46,7 @@ class GroupParams(Struct):
     rows: I32
     gates: Pointer
     ups: Pointer
-    quads: I64
+    fragments: I64
 
 
 class SumParams(Struct):
@@ -55,20 +55,12 @@ class SumParams(Struct):
     ids: ExpertIds
     weights: Pointer
     rows: Pointer
-    quads: I32
+    fragments: I32
 
 
 SORT = Kernel("moe/sort.cu", "moe::sort_slots", SortParams)
 LIST_GROUPS = Kernel("moe/sort.cu", "moe::list_groups", GroupParams)
 SUM = Kernel("moe/sort.cu", "moe::sum_slots", SumParams)
-
-
-class Site(NamedTuple):
-    """What every launch of a call has in common."""
-
-    dtype: np.dtype
-    device: int
-    gpu: Gpu
 
 
 class Slots(NamedTuple):
@@ -83,40 +75,37 @@ class Slots(NamedTuple):
         return cls(ids, experts, ExpertIds(index_array(ids), ids.size, first_id, experts))
 
 
-def new_groups(site: Site, rows: int, sizes: Sizes, plan: Plan) -> Array:
-    shape = most_groups(rows, sizes, plan), 4
-    return runtime.empty(shape, INT32, site.device, workspace="groups")
+def new_groups(rows: int, sizes: Sizes, plan: Plan, device: int) -> Array:
+    return runtime.empty((most_groups(rows, sizes, plan), 4), INT32, device, workspace="groups")
 
 
-def sort(
-    site: Site, slots: Slots, result: Sorted, groups: Array = None, plan: Plan | None = None
-) -> None:
+def sort(slots: Slots, result: Sorted, groups: Array = None, plan: Plan | None = None) -> None:
     """Also fills `groups` for `plan`, if they are given."""
     ids, experts, packed = slots
-    blocks = experts + 1 + (plan is not None)
+    device, blocks = result.offsets.data.device_id, experts + 1 + (plan is not None)
     threads = min(1024, round_up(max(ceil_div(ids.size, 4), experts), 32))
-    launch = _launch(SORT, site, index_type(ids), blocks, threads, 4 * experts)
+    gpu = runtime.gpu_of(device)
+    launch = launch_of(SORT, device, gpu, blocks, threads, 4 * experts, Index=index_type(ids))
     offsets, token_ids, rows = (part.data.ptr for part in result)
     launch(SortParams(packed, offsets, token_ids, rows, _group_list(groups, plan)))
 
 
-def list_groups(site: Site, offsets: Array, groups: Array, plan: Plan, ys: list[Array]) -> None:
+def list_groups(offsets: Array, groups: Array, plan: Plan, ys: list[Array]) -> None:
     """Bad offsets make NaN of the one or two results `ys`."""
     experts, gates, ups = len(offsets) - 1, ys[0].data.ptr, ys[-1].data.ptr
-    threads = min(1024, round_up(max(experts, 128), 32))
-    launch = _launch(LIST_GROUPS, site, index_type(offsets), 1, threads)
-    listed, quads = _group_list(groups, plan), ys[0].size // 4
-    launch(GroupParams(index_array(offsets), listed, experts, len(ys[0]), gates, ups, quads))
+    device, threads = groups.data.device_id, min(1024, round_up(max(experts, 128), 32))
+    gpu = runtime.gpu_of(device)
+    launch = launch_of(LIST_GROUPS, device, gpu, 1, threads, Index=index_type(offsets))
+    listed, fragments = _group_list(groups, plan), ys[0].size // _FRAGMENT
+    launch(GroupParams(index_array(offsets), listed, experts, len(ys[0]), gates, ups, fragments))
 
 
-def weighted_sum(
-    site: Site, results: Array, slots: Slots, weights: int, rows: Array, y: int
-) -> None:
-    """`weights` and `y` are addresses."""
-    ids, quads = slots.ids, results.shape[1] // 4
-    blocks = ids.size // ids.shape[-1], ceil_div(quads, 128)
-    launch = _launch(SUM, site, index_type(ids), blocks, 128)
-    launch(SumParams(results.data.ptr, y, slots.packed, weights, address(rows), quads))
+def weighted_sum(results: Array, slots: Slots, weights: Array, rows: Array, y: Array) -> None:
+    ids, fragments, device = slots.ids, results.shape[1] // _FRAGMENT, y.data.device_id
+    gpu, blocks = runtime.gpu_of(device), (ids.size // ids.shape[-1], ceil_div(fragments, 128))
+    launch = launch_of(SUM, device, gpu, blocks, 128, Element=y.dtype, Index=index_type(ids))
+    source, target = results.data.ptr, y.data.ptr
+    launch(SumParams(source, target, slots.packed, weights.data.ptr, address(rows), fragments))
 
 
 def _group_list(groups: Array, plan: Plan | None) -> GroupList:
@@ -127,13 +116,15 @@ def _group_list(groups: Array, plan: Plan | None) -> GroupList:
 
 
 @lru_cache(maxsize=4096)
-def _launch(
+def launch_of(
     kernel: Kernel,
-    site: Site,
-    index: str,
+    device: int,
+    gpu: Gpu,
     blocks: int | tuple[int, int],
     threads: int,
     shared_bytes: int = 1,
+    **traits: object,
 ) -> Launch:
-    variant = kernel.variant(site.gpu, Element=site.dtype, Index=index)
-    return Launch(variant, site.device, blocks, threads, shared_bytes=shared_bytes, pdl=True)
+    """For the small kernels between the GEMMs. Shared memory keeps an SM set up as those need."""
+    variant = kernel.variant(gpu, **traits)
+    return Launch(variant, device, blocks, threads, shared_bytes=shared_bytes, pdl=True)

@@ -1,4 +1,8 @@
-"""One projection of all experts on the GPU, in the row order of kernels/moe/epilogue.cuh."""
+"""One projection of all experts on the GPU, in the row order of kernels/moe/epilogue.cuh.
+
+A tensor core gives a lane the sums of rows g, g + 8, g + 16 and g + 24 of 32: its fragment. Those
+rows hold four neighbouring outputs or, with a gate, the gates of two and then their ups.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,19 +38,21 @@ class Stack:
         self._side_rows, self._device = len(first), device
         with runtime.on_device(device):
             self.storage = weights.stack(first, (experts, strips * STRIP_ROWS, columns), device)
-            places = [self._places(side) for side in range(len(sides))]
+            places = self._places()
             for expert, matrices in enumerate(zip(*sides, strict=True)):
                 self.storage.write(expert, matrices, places)
 
     def side(self, side: int) -> list[Weight]:
-        """Copies of the experts' matrices, as they were given."""
+        """Copies of the experts' matrices `sides[side]`, as they were given."""
         with runtime.on_device(self._device):
-            places = self._places(side)
+            places = self._places()[side]
             return [self.storage.read(expert, places) for expert in range(self.projection.experts)]
 
-    def _places(self, side: int) -> Places:
-        """Global scales are in the order of the quads, and rows in the tensor core's."""
-        rows = np.arange(self._side_rows)
-        in_quads = rows // 2 * 4 + rows % 2 + 2 * side if self.projection.is_gated else rows
-        stored = in_quads // STRIP_ROWS * STRIP_ROWS + in_quads % STRIP_ROWS // 4 + in_quads % 4 * 8
-        return Places(arrays.moved(stored, self._device), arrays.moved(in_quads, self._device))
+    def _places(self) -> list[Places]:
+        """For each side. Global scales are in the order of the fragments."""
+        rows, places = np.arange(self._side_rows), []
+        gates = rows // 2 * 4 + rows % 2
+        for order in (gates, gates + 2) if self.projection.is_gated else (rows,):
+            stored = order // STRIP_ROWS * STRIP_ROWS + order % STRIP_ROWS // 4 + order % 4 * 8
+            places.append(Places(*(arrays.moved(each, self._device) for each in (stored, order))))
+        return places

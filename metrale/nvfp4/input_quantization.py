@@ -14,40 +14,46 @@ from .quantization import Rule, checked_rule
 from .tensor import Tensor, require_blocks
 
 
-def checked(operation: str, x: object, dtype: DTypeLike | None) -> tuple[Array, np.dtype, Device]:
-    """x, the dtype of the result, and the device."""
+def checked(
+    operation: str,
+    x: object,
+    dtype: DTypeLike | None,
+    recipe: str | None,
+    amax: object,
+    global_scale: object,
+) -> tuple[Array, np.dtype, Device, Rule | None]:
+    """x, the dtype of the result, the device, and how to quantise x, if at all."""
+    name = f"{operation}: x"
     if isinstance(x, Tensor):
         if x.global_scale.ndim:
-            raise ValueError(f"{operation}: x has a global scale for each row; it must have one")
+            raise ValueError(f"{name} has a global scale for each row; it must have one")
+        if recipe is not None or amax is not None or global_scale is not None:
+            raise TypeError(f"{name} is NVFP4 already; give no recipe and no scale for it")
         chosen = BF16 if dtype is None else dtype
-        return x, arrays.checked_dtype(f"{operation}: dtype", chosen, HALVES), x.device_index
-    found = arrays.array(f"{operation}: x", x, HALVES, 1)
+        return x, arrays.checked_dtype(f"{operation}: dtype", chosen, HALVES), x.device_index, None
+    found = arrays.array(name, x, HALVES, 1)
     if dtype is not None:
         arrays.checked_dtype(f"{operation}: dtype", dtype, (found.dtype,))
-    return found, found.dtype, arrays.device_of(found)
+    device = arrays.device_of(found)
+    rule = rule_for(name, found.shape, recipe, amax, global_scale, device)
+    return found, found.dtype, device, rule
 
 
 def rule_for(
     name: str,
-    shape: tuple[int, ...] | None,
+    shape: tuple[int, ...],
     recipe: str | None,
     amax: object,
     global_scale: object,
     device: Device,
 ) -> Rule | None:
-    """How to quantise the operand called `name`, if at all. A shape of None means it is NVFP4."""
+    """How to quantise the operand called `name`, if at all."""
     if recipe is None and amax is None and global_scale is None:
         return None
-    if shape is None:
-        raise TypeError(f"{name} is NVFP4 already; give no recipe and no scale for it")
     if recipe is None:
         raise ValueError(f"{name}_recipe is missing, so the scale given for it has no use")
     require_blocks(name, shape)
     return checked_rule(f"{name}_", recipe, amax, global_scale, device)
-
-
-def shape_if_plain(x: Array | Tensor) -> tuple[int, ...] | None:
-    return None if isinstance(x, Tensor) else x.shape
 
 
 def dense(x: Array | Tensor, columns: int) -> tuple[Array | Tensor, Array]:
@@ -82,5 +88,4 @@ def slabs(
             yield first, slab, x.scale_argument
         elif rule is not None:
             source = x if size == m else x.reshape(m, k)[first : first + size]
-            rule.quantize_input(source, slab, global_scale)
-            yield first, slab, GlobalScale(global_scale.data.ptr, divides=rule.divides)
+            yield first, slab, rule.quantize_input(source, slab, global_scale)

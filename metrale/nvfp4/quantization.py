@@ -9,6 +9,7 @@ import numpy as np
 from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import FLOATS, Array, Device
+from ..formats.global_scale import GlobalScale
 from ..reference.floats import F32
 from ..reference.gpu import Gpu, ceil_div
 from ..reference.nvfp4 import BLOCK
@@ -133,11 +134,12 @@ class Rule(NamedTuple):
         launch(AmaxParams(x.data.ptr, amax.data.ptr, x.size // BLOCK))
         return self._replace(number=amax)
 
-    def quantize_input(self, x: Array, rounded: Array, global_scale: Array) -> None:
-        """Write the code * scale of each value of x, and the global scale."""
+    def quantize_input(self, x: Array, rounded: Array, global_scale: Array) -> GlobalScale:
+        """Writes each value's code * scale, and the global scale, which it returns for a GEMM."""
         launch = self.launch(QUANTIZE_INPUT, x, x.size // BLOCK)
         pointers = x.data.ptr, rounded.data.ptr, global_scale.data.ptr
         launch(InputParams(*pointers, self.scale_source(), x.size // BLOCK))
+        return GlobalScale(global_scale.data.ptr, divides=self.divides)
 
     def scale_source(self) -> ScaleSource:
         if self.on_device is None:

@@ -76,8 +76,9 @@ def doubled(x):
 
 def variants(gpu):
     yield routing.ROUTE.variant(gpu, Element=F32)
-    for kernel in (slots.SORT, slots.LIST_GROUPS, slots.SUM):
-        yield from (kernel.variant(gpu, Element=BF16, Index=index) for index in ("int", "i64"))
+    for index in ("int", "i64"):
+        yield from (kernel.variant(gpu, Index=index) for kernel in (slots.SORT, slots.LIST_GROUPS))
+        yield slots.SUM.variant(gpu, Element=BF16, Index=index)
     packed, plain = Nvfp4(), unquantized(BF16)
     for weights, tokens in [(packed, 1), (packed, 64), (packed, 4096), (plain, 1), (plain, 4096)]:
         chosen = plan(tokens, 8, Sizes(128, 2048, 768, True, weights.twin), gpu=gpu)
