@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..common import arrays
-from ..reference.floats import BF16, E2M1_VALUES
+from ..formats.weights import TENSOR_TYPES, format_of
+from ..reference.floats import BF16, E2M1_VALUES, F32
 from ..reference.slabs import slabs
 from .operands import host_floats, host_tensor, is_nvfp4, require_row_major
 from .roundings import ROWS_AT_ONCE, Rounding, aligned_sizes, narrow_type, summing_error
@@ -63,8 +64,11 @@ def gemm_bound(
 
 
 def decoded(name: str, value: object, min_ndim: int) -> np.ndarray:
+    if isinstance(value, TENSOR_TYPES):
+        own = format_of(value)
+        return own.dequantize(own.moved(value, None), F32)
     if not is_nvfp4(value):
         return host_floats(name, value, min_ndim)
-    tensor = host_tensor(name, value)
+    tensor = host_tensor(name, value)  # another library's parts, or the twin's tensor
     require_row_major(name, tensor)
     return tensor.dequantize()
