@@ -1,5 +1,5 @@
 // The small-M GEMM's epilogues: what becomes of a rounded result. Each gives the bytes of the decoder's own kernel for
-// that step. A lane finishes one row, and a warp one strip. metrale/gemm/fusion.py has the host's side.
+// that step. A lane finishes one row, and a warp a strip of 32. metrale/gemm/fusion.py has the host's side.
 #pragma once
 #include "decode/elementwise.cuh"
 #include "decode/rope.cuh"

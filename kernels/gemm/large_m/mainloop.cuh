@@ -4,7 +4,7 @@
 // Traits: Element, Weights (a weight format), and a tile of TOKENS by WARPGROUPS x 4 warps x WARP_TILES x 16 rows.
 // Warps: the consumer warpgroups multiply. In one more warpgroup, warp 0 loads weights and warp 1 loads x, and warps 2
 // and 3 are the epilogue's. With GATHERS_X, warps 1 to 3 all gather x.
-// Barriers: a pipeline whose stage is one chunk of both operands.
+// Barriers: a pipeline whose stage is one chunk, or 64 columns, of both operands.
 //
 // A tile scheduler has next(tile), and x_of(tile) and weights_of(tile) for its TMA loads. Every thread asks for its
 // first tile before pdl_wait, so a scheduler that reads earlier kernels' results must wait itself. With VARIES_WIDTH,

@@ -1,4 +1,5 @@
 // What the producers and the consumers of the small-M mainloop share: operands, a tile, and shared memory.
+// A strip is 32 rows of the weights, and a chunk is 64 columns of both operands.
 #pragma once
 #include "formats/weights/interface.cuh"
 #include "ptx/pipeline.cuh"

@@ -1,5 +1,5 @@
-// A consumer warp of the small-M mainloop. It multiplies one strip by every K_WARPS-th chunk on mma.sync, and then
-// helps to add the partial sums, in the order (split, warp along K).
+// A consumer warp of the small-M mainloop. It multiplies one strip of 32 rows by every K_WARPS-th chunk of 64 columns
+// on mma.sync, and then helps to add the partial sums, in the order (split, warp along K).
 #pragma once
 #include "gemm/small_m/config.cuh"
 #include "ptx/cluster.cuh"

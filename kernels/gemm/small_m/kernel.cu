@@ -2,7 +2,7 @@
 // The time goes into reading w, and about 1.5 us into latency: the wait for the kernel before, the first x, and the
 // final sum. So everything here serves to keep the weights streaming, from one kernel into the next.
 //
-// Shapes: x [tokens][columns], w [rows][columns], y [tokens][rows].
+// Shapes: x [tokens][columns], w [rows][columns], y [tokens][rows]. A strip is 32 rows of w.
 // Traits: those of SmallMConfig; a Prologue and an Epilogue; and WARPS, REGISTERS and HAS_SPARE_WARPS, which
 // metrale/gemm/occupancy.py chooses.
 // Grid: (tile of rows x split of K, tile of tokens). A tile's splits are one cluster.
