@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import decode, fp8kv, moe, nvfp4, runtime, turboquant
-from ..decode.projections import moved
+from ..common import arrays
 from ..reference.floats import BF16, F32, U8
 from ..reference.gpu import ceil_div
 from .host import eager, host_gaussian, twin
@@ -94,7 +94,11 @@ def as_twin(name: str, rows: int, columns: int) -> Result:
 
 def _on_gpu(function: Callable[..., Any], given: list[Any]) -> Callable[[], Any]:
     device = runtime.cupy().cuda.runtime.getDevice()
-    return partial(function, *(moved(each, device) for each in given))
+    return partial(function, *(_moved(each, device) for each in given))
+
+
+def _moved(value: Any, device: int) -> Any:
+    return value.to("cuda") if isinstance(value, nvfp4.Tensor) else arrays.moved(value, device)
 
 
 def _arrays(result: Any) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from ..reference.kv.formats import SIDES
 from ..reference.kv.view import REQUEST_WORDS
 from ..runtime import Kernel
 from ..runtime.structs import I32, CType, Float, Pointer, PointerPair, Struct, zeroed
-from . import checks, kernels
+from . import checks
 
 MAX_HEADS = 1 << 16
 MAX_HEAD_DIM = 1024
@@ -149,9 +149,8 @@ class Heads(NamedTuple):
         (batch, tokens, width), device = qkv.shape, qkv.data.device_id
         blocks = ceil_div(tokens * width // self.head_dim, _WARPS)
         traits = {"Element": qkv.dtype, "WIDTH": self.head_dim, "IS_IN_RUNS": self.is_in_runs}
-        launch = kernels.launch(
-            SPLIT_HEADS, batch * blocks, 32 * _WARPS, device, APPENDS=view is not None, **traits
-        )
+        grid = device, runtime.gpu_of(device), batch * blocks, 32 * _WARPS
+        launch = runtime.launch_of(SPLIT_HEADS, *grid, APPENDS=view is not None, **traits)
         params = HeadsParams(
             qkv.data.ptr,
             tuple(map(arrays.address, outputs)),

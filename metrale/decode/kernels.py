@@ -1,10 +1,6 @@
 """The kernels of a decoder's stages, and their parameters."""
 
-from functools import lru_cache
-
-from .. import runtime
-from ..reference import Gpu
-from ..runtime import Kernel, Launch
+from ..runtime import Kernel
 from ..runtime.structs import I32, U32, U64, Float, Pointer, Struct
 
 
@@ -59,15 +55,3 @@ GATE = Kernel("decode/elementwise.cu", "decode::swiglu_gate", GateParams)
 EMBED = Kernel("decode/elementwise.cu", "decode::embed_tokens", EmbedParams)
 NORM = Kernel("decode/norm.cu", "decode::rms_norm", NormParams)
 SAMPLE = Kernel("decode/sample.cu", "decode::sample_tokens", SampleParams)
-
-
-def launch(kernel: Kernel, blocks: int, threads: int, device: int, **traits: object) -> Launch:
-    return _launch(kernel, blocks, threads, device, runtime.gpu_of(device), **traits)
-
-
-@lru_cache(maxsize=4096)
-def _launch(
-    kernel: Kernel, blocks: int, threads: int, device: int, gpu: Gpu, **traits: object
-) -> Launch:
-    # Asking for shared memory gives the SMs the GEMMs' carveout, so that both can be resident.
-    return Launch(kernel.variant(gpu, **traits), device, blocks, threads, shared_bytes=16, pdl=True)

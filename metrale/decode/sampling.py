@@ -1,6 +1,6 @@
 """Chooses the next token where the logits are."""
 
-from .. import reference
+from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import FLOATS, INT32, Array
 from . import checks, kernels
@@ -54,7 +54,8 @@ def sample(
         factor, share = reference.decode.sampling_numbers(temperature, top_p)
         top_k = top_k if top_k < size else 0
         options = float(factor), top_k, share, seed, *checks.strided(positions)
-        launch = kernels.launch(kernels.SAMPLE, ids.size, _THREADS, device, Element=logits.dtype)
+        grid = device, runtime.gpu_of(device), ids.size, _THREADS
+        launch = runtime.launch_of(kernels.SAMPLE, *grid, Element=logits.dtype)
         launch(kernels.SampleParams(ids.data.ptr, logits.data.ptr, size, *options))
     return arrays.deliver(ids, out)
 

@@ -1,9 +1,13 @@
 """The stages that work along each token's row."""
 
+from functools import lru_cache
+
+import numpy as np
+
 from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import FLOATS, HALVES, INDEX_TYPES, Array
-from ..reference.gpu import ceil_div
+from ..reference.gpu import Gpu, ceil_div
 from . import checks, kernels
 
 MAX_NORM_WIDTH = 1 << 15
@@ -23,11 +27,19 @@ def rms_norm(x: Array, weight: Array, *, eps: float = 1e-6, out: Array = None) -
     x = arrays.dense(x)
     y = arrays.destination(out, x.shape, x.dtype, device, x, weight)
     if y.size:
-        warps = reference.decode.norm_warps(width)
-        traits = {"Element": x.dtype, "Weight": weight.dtype, "COLUMNS": width, "WARPS": warps}
-        launch = kernels.launch(kernels.NORM, y.size // width, 32 * warps, device, **traits)
+        rows, gpu = y.size // width, runtime.gpu_of(device)
+        launch = _norm_launch(rows, width, x.dtype, weight.dtype, device, gpu)
         launch(kernels.NormParams(y.data.ptr, x.data.ptr, weight.data.ptr, eps))
     return arrays.deliver(y, out)
+
+
+@lru_cache(maxsize=4096)
+def _norm_launch(
+    rows: int, width: int, dtype: np.dtype, weight_type: np.dtype, device: int, gpu: Gpu
+) -> runtime.Launch:
+    warps = reference.decode.norm_warps(width)
+    traits = {"Element": dtype, "Weight": weight_type, "COLUMNS": width, "WARPS": warps}
+    return runtime.launch_of(kernels.NORM, device, gpu, rows, 32 * warps, **traits)
 
 
 def add(x: Array, residual: Array, *, factor: float = 1.0, out: Array = None) -> Array:
@@ -105,8 +117,8 @@ def _elementwise(
     dtype, device = inputs[0].dtype, inputs[0].data.device_id
     y = arrays.destination(out, shape, dtype, device, *inputs)
     if vectors := y.size // vector:
-        blocks = ceil_div(vectors, _THREADS)
-        launch = kernels.launch(kernel, blocks, _THREADS, device, Element=dtype, VECTOR=vector)
+        grid = device, runtime.gpu_of(device), ceil_div(vectors, _THREADS), _THREADS
+        launch = runtime.launch_of(kernel, *grid, Element=dtype, VECTOR=vector)
         output = kernels.ElementwiseOutput(y.data.ptr, vectors)
         launch(kernel.params(output, *(array.data.ptr for array in inputs), *numbers))
     return arrays.deliver(y, out)

@@ -1,7 +1,6 @@
 """From a pool to dense BF16 rows. Rows that are not valid are zeros, and are never read."""
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +9,10 @@ from .. import runtime
 from ..common import arrays
 from ..common.arrays import INT32, Array
 from ..common.index_array import IndexArray, index_array, index_type
-from ..reference import Gpu
 from ..reference import fp8kv as twin
 from ..reference.floats import BF16
 from ..reference.gpu import ceil_div, round_up
-from ..runtime import Kernel, Launch
+from ..runtime import Kernel
 from ..runtime.structs import I32, Pointer, Struct
 from .pool import BOOL, Pool, PoolView, Shape
 
@@ -201,17 +199,11 @@ class _Call:
         report = arrays.destination(usable[1], *self.kinds[1], device, *inputs.values())
         if blocks:
             traits |= {name: index_type(array) for name, array in inputs.items()}
-            gpu, pointers = runtime.gpu_of(device), (rows.data.ptr, report.data.ptr)
-            launch = _launch(kernel, blocks, self.tile, device, gpu, Format=self.format, **traits)
+            traits |= {"WARPS": self.tile.warps, "ROWS": self.tile.rows_per_warp}
+            grid = device, runtime.gpu_of(device), blocks, 32 * self.tile.warps
+            launch = runtime.launch_of(kernel, *grid, shared_bytes=0, Format=self.format, **traits)
+            pointers = rows.data.ptr, report.data.ptr
             launch(kernel.params(self.view, *pointers, *map(index_array, inputs.values()), *sizes))
         elif report.size:  # the lengths of tables with no columns
             arrays.clear(report)
         return self.deliver(rows, report)
-
-
-@lru_cache(maxsize=4096)
-def _launch(
-    kernel: Kernel, blocks: int, tile: Tile, device: int, gpu: Gpu, **traits: object
-) -> Launch:
-    variant = kernel.variant(gpu, WARPS=tile.warps, ROWS=tile.rows_per_warp, **traits)
-    return Launch(variant, device, blocks, 32 * tile.warps, pdl=True)

@@ -4,7 +4,6 @@ Of the rows that are bound for one place, that of the highest position is kept, 
 the last. NaN or infinity in a row makes NaN of all the values that share its scale.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -224,8 +223,6 @@ def _write(
         launch(params)
 
 
-@lru_cache(maxsize=4096)
 def _launch(kernel: Kernel, tokens: int, device: int, gpu: Gpu, **traits: object) -> Launch:
-    threads = tokens if kernel is RANK else 32 * tokens
-    variant, blocks = kernel.variant(gpu, **traits), ceil_div(threads, _THREADS)
-    return Launch(variant, device, blocks, _THREADS, pdl=kernel is not RANK)
+    grid = device, gpu, ceil_div(tokens if kernel is RANK else 32 * tokens, _THREADS), _THREADS
+    return runtime.launch_of(kernel, *grid, shared_bytes=0, pdl=kernel is not RANK, **traits)

@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 from ..reference.gemm.plans import NARROW_TOKENS, SmallM
 from ..reference.gpu import ceil_div, round_up
+from .fusion import NO_PROLOGUE, STORE
 from .problem import Problem
 
 _SCHEDULERS, _SCHEDULER_REGISTERS = 4, 512  # for each lane of the warps that share one
 _WORKING_REGISTERS = 224  # of those, the most for the warps that stay
+# So short a product of 9 to 16 tokens loses more by its next launch's later start, 0.1 to 0.4 us.
+_FEW_WEIGHTS = 20_000_000
 
 
 class Occupancy(NamedTuple):
@@ -29,7 +32,11 @@ def occupancy(problem: Problem, plan: SmallM) -> Occupancy:
         return Occupancy(warps, _share(_SCHEDULER_REGISTERS, warps * (1 + gpu.is_hopper)))
     padded = round_up(warps, _SCHEDULERS) + _SCHEDULERS
     at_start = _share(_SCHEDULER_REGISTERS - _WORKING_REGISTERS, padded)
-    return Occupancy(padded, min(at_start, _share(_WORKING_REGISTERS, warps)), True)
+    registers = min(at_start, _share(_WORKING_REGISTERS, warps))
+    is_plain = (problem.prologue, problem.epilogue) == (NO_PROLOGUE, STORE)
+    if is_plain and plan.tokens > 8 and problem.n * problem.k <= _FEW_WEIGHTS:
+        return Occupancy(warps, registers)
+    return Occupancy(padded, registers, True)
 
 
 def _share(registers: int, warps: int) -> int:

@@ -106,7 +106,7 @@ def route(
         weights = arrays.destination(weights_out, shape, F32, device, logits, bias)
         if logits.size:
             gpu, tokens, dtype = runtime.gpu_of(device), logits.size // experts, logits.dtype
-            launch = slots.launch_of(ROUTE, device, gpu, tokens, 32, 12 * experts, Element=dtype)
+            launch = runtime.launch_of(ROUTE, device, gpu, tokens, 32, 12 * experts, Element=dtype)
             weighing = bool(normalize), SCORINGS.index(scoring), scale
             router = Router(arrays.address(bias), experts, top_k, groups, kept, *weighing)
             launch(RouteParams(logits.data.ptr, ids.data.ptr, weights.data.ptr, router))

@@ -1,17 +1,15 @@
 """Launches kernels/moe/sort.cu. Functions take checked, dense GPU arrays."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 from .. import runtime
 from ..common.arrays import INT32, Array, address
 from ..common.index_array import IndexArray, index_array, index_type
-from ..reference import Gpu
 from ..reference.gemm import LargeM, Plan
 from ..reference.gpu import ceil_div, round_up
 from ..reference.moe import Sorted
 from ..reference.moe.plans import WIDTH_STEP, Sizes, most_groups
-from ..runtime import Kernel, Launch
+from ..runtime import Kernel, launch_of
 from ..runtime.structs import I32, I64, Pointer, Struct
 
 _FRAGMENT = 4  # the neighbouring results that a thread takes at once
@@ -113,18 +111,3 @@ def _group_list(groups: Array, plan: Plan | None) -> GroupList:
         return GroupList()
     granule = WIDTH_STEP if isinstance(plan, LargeM) else plan.tokens
     return GroupList(groups.data.ptr, len(groups), plan.tokens, granule)
-
-
-@lru_cache(maxsize=4096)
-def launch_of(
-    kernel: Kernel,
-    device: int,
-    gpu: Gpu,
-    blocks: int | tuple[int, int],
-    threads: int,
-    shared_bytes: int = 1,
-    **traits: object,
-) -> Launch:
-    """For the small kernels between the GEMMs. Shared memory keeps an SM set up as those need."""
-    variant = kernel.variant(gpu, **traits)
-    return Launch(variant, device, blocks, threads, shared_bytes=shared_bytes, pdl=True)

@@ -12,7 +12,7 @@ from .devices import (
     why_unavailable,
 )
 from .kernels import Kernel, Variant, type_name
-from .launch import Launch, load
+from .launch import Launch, launch_of, load
 from .memory import empty, is_capturing
 from .setup import Unavailable
 from .tma import TmaLayout, tma_descriptors_of
@@ -30,6 +30,7 @@ __all__ = [
     "gpu_of",
     "is_available",
     "is_capturing",
+    "launch_of",
     "load",
     "name_of",
     "on_device",

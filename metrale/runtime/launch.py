@@ -3,13 +3,13 @@
 import ctypes
 import tempfile
 import threading
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Generic
 
-from ..reference.gpu import PORTABLE_CLUSTER
+from ..reference.gpu import PORTABLE_CLUSTER, Gpu
 from . import compiler, setup
 from .devices import bind_context, cupy, real_gpu
-from .kernels import P, Variant
+from .kernels import Kernel, P, Variant
 from .setup import checked
 from .structs import size_of
 
@@ -96,6 +96,25 @@ class Launch(threading.local, Generic[P]):
         result = driver.cuLaunchKernelEx(config, handle, pointers, 0)
         if result[0]:
             checked(result)
+
+
+@lru_cache(maxsize=4096)
+def launch_of(
+    kernel: Kernel,
+    device: int,
+    gpu: Gpu,
+    blocks: int | tuple[int, int],
+    threads: int,
+    shared_bytes: int = 1,
+    pdl: bool = True,
+    **traits: object,
+) -> Launch:
+    """For the small kernels that run between GEMMs.
+
+    Asking for shared memory gives the SMs the GEMMs' carveout, so that both can be resident.
+    """
+    variant = kernel.variant(gpu, **traits)
+    return Launch(variant, device, blocks, threads, shared_bytes=shared_bytes, pdl=pdl)
 
 
 def _attribute(name: str) -> Any:

@@ -205,6 +205,8 @@ def test_bench_filters():
         pytest.param("gemm.w4a4/m40/n64/k64", marks=pytest.mark.gpu),
         pytest.param("quantize.single-level/n64/k64", marks=pytest.mark.gpu),
         pytest.param("eager.bf16/m1/n64/k64", marks=pytest.mark.gpu),
+        pytest.param("op.swizzle/r8/c64", marks=pytest.mark.gpu),
+        pytest.param("op.dequantize/r8/c64", marks=pytest.mark.gpu),
     ],
 )
 def test_bench_reports_a_case(name):

@@ -59,6 +59,7 @@ def test_an_sm_fits_a_block_of_the_next_launch_but_not_two_of_one(m, n, k):
     chosen = plan(m, n, k)
     assume(chosen.blocks(n) <= H100.sms)
     share = occupancy(Problem(m, n, k, BF16, Nvfp4(), 0, H100), chosen)
+    assume(share.has_spare_warps)
     at_start, working = (-(-warps // 4) * share.registers for warps in (share.warps, chosen.warps))
     assert 256 < at_start <= 288
     assert working <= 512 - 288

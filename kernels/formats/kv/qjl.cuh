@@ -66,6 +66,7 @@ template <class C> class QjlReader : public RotatedReader<C, QjlWorkerShared<C>>
   Bytes<CODE_WORDS> key_codes[TILES][2];
   Bytes<SIGN_WORDS> key_signs[TILES][2];
   Bytes<CODE_WORDS / 2> value_codes[TILES][4];
+  const u32 own_lane = opaque(lane_id());  // the compiler would otherwise read it again for each load
   const u32* line = nullptr;  // that this lane prefetches
   int line_step = 0;
   u32 key_norms[TILES][2], value_norms[TILES][2];
@@ -107,9 +108,9 @@ template <class C> class QjlReader : public RotatedReader<C, QjlWorkerShared<C>>
   }
 
   DEVICE void load_keys(int step) {
-    const i64 first = position(step, lane_g());
-    const u8* codes = reinterpret_cast<const u8*>(key_regions.codes + first * CODE_WORDS) + lane_t() * CODE_WORDS;
-    const u8* bits = reinterpret_cast<const u8*>(key_regions.signs + first * SIGN_WORDS) + lane_t() * SIGN_WORDS;
+    const i64 first = position(step, own_lane / 4);
+    const u8* codes = reinterpret_cast<const u8*>(key_regions.codes + first * CODE_WORDS) + own_lane % 4 * CODE_WORDS;
+    const u8* bits = reinterpret_cast<const u8*>(key_regions.signs + first * SIGN_WORDS) + own_lane % 4 * SIGN_WORDS;
 #pragma unroll
     for (int i = 0; i < 2 * TILES; ++i) {
       key_codes[i / 2][i % 2] = Bytes<CODE_WORDS>::load(codes + 8 * i * CODE_WORDS * 4);
@@ -120,8 +121,9 @@ template <class C> class QjlReader : public RotatedReader<C, QjlWorkerShared<C>>
   }
 
   DEVICE void load_values(int step) {
-    const i64 first = position(step, 2 * lane_t());
-    const u8* codes = reinterpret_cast<const u8*>(value_regions.codes + first * CODE_WORDS) + lane_g() * CODE_WORDS / 2;
+    const i64 first = position(step, 2 * (own_lane % 4));
+    const u8* codes = reinterpret_cast<const u8*>(value_regions.codes + first * CODE_WORDS) +
+                      own_lane / 4 * CODE_WORDS / 2;
 #pragma unroll
     for (int i = 0; i < 4 * TILES; ++i)
       value_codes[i / 4][i % 4] = Bytes<CODE_WORDS / 2>::load(codes + (i / 2 * 8 + i % 2) * CODE_WORDS * 4);
