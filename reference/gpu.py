@@ -1,6 +1,8 @@
-"""What a launch plan may know about a GPU."""
+"""What a launch plan or a twin may know about a GPU."""
 
 from typing import NamedTuple
+
+from .rules import Rule, rule_of
 
 _SHARED_KIB_PER_SM = {80: 164, 87: 164, 90: 228, 100: 228, 103: 228}
 # A cluster of more than two lies within one such group of SMs. Eight SMs belong to none.
@@ -15,6 +17,12 @@ class Gpu(NamedTuple):
     """The compute capability without its dot: 90 for an H100."""
     sms: int
     """The number of streaming multiprocessors."""
+    tensor_cores: int | None = None
+    """The architecture that does the sums, if plans for `arch` run on another card."""
+
+    @property
+    def rule(self) -> Rule:
+        return rule_of(self.tensor_cores or self.arch)
 
     @property
     def is_hopper(self) -> bool:
@@ -28,7 +36,7 @@ class Gpu(NamedTuple):
         """How many clusters of so many blocks run at once, if each block fills an SM."""
         if size == 1 or (size == 2 and self.is_hopper):
             return self.sms // size
-        if self == H100:
+        if self.is_hopper and self.sms == H100.sms:
             return sum(group // size for group in _H100_GROUPS)
         is_allowed = self.is_hopper and size <= PORTABLE_CLUSTER
         return max(self.sms // 16, 1) * (min(self.sms, 16) // size) if is_allowed else 0

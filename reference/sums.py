@@ -1,4 +1,4 @@
-"""The sum of products as an H100's tensor core makes it. docs/same-bytes.md states the rule."""
+"""The sum of products as a tensor core makes it. docs/same-bytes.md states the rules."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,12 +11,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .floats import F32
+from .gpu import H100, Gpu
+from .rules import Rule
 
-STEP = 16
-"""The products that one tensor-core instruction adds at once."""
-
-_KEPT_BITS = 25
-_LOWEST_TOP = -133
 _NO_EXPONENT = -1000
 _SUMS_AT_ONCE = 8192  # keeps a step's products in the processor's cache
 
@@ -80,11 +77,16 @@ def kept_decoded(weight: Any, decode: Callable[[], np.ndarray]) -> np.ndarray | 
 
 @np.errstate(over="ignore", invalid="ignore")
 def tensor_core_dot(
-    a: np.ndarray, b: np.ndarray, c: np.ndarray | None = None, *, dtype: DTypeLike | None = None
+    a: np.ndarray,
+    b: np.ndarray,
+    c: np.ndarray | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    gpu: Gpu = H100,
 ) -> np.ndarray:
-    """c + a @ b.T in float32, as a chain of tensor-core steps along k.
+    """c + a @ b.T in float32, as a chain of this GPU's tensor-core steps along k.
 
-    a is [..., m, k], b is [..., n, k] and c is [..., m, n]; k is a multiple of 16.
+    a is [..., m, k], b is [..., n, k] and c is [..., m, n]; k is a multiple of a step's products.
     `dtype` is the operands' type on the GPU, BF16 or FP16. It defaults to a's; give it when
     the values are passed as float32.
     """
@@ -111,7 +113,7 @@ def tensor_core_dot(
         for top in range(0, a.shape[-2], height):
             rows = _Operand(a[..., top : top + height, None, :], lowest)
             part = view[..., top : top + height, left : left + width]
-            part[...] = _chain(rows, columns, np.ascontiguousarray(part))
+            part[...] = _chain(rows, columns, np.ascontiguousarray(part), gpu.rule)
     return sums
 
 
@@ -135,12 +137,12 @@ def _exponents(values: np.ndarray, lowest: int) -> np.ndarray:
     return exponents
 
 
-def _chain(a: _Operand, b: _Operand, sums: np.ndarray) -> np.ndarray:
-    for k in range(0, len(a.values), STEP):
-        step = slice(k, k + STEP)
+def _chain(a: _Operand, b: _Operand, sums: np.ndarray, rule: Rule) -> np.ndarray:
+    for k in range(0, len(a.values), rule.products):
+        step = slice(k, k + rule.products)
         top = (a.exponents[step] + b.exponents[step]).max(axis=0)
         top = np.maximum(top, _exponents(sums, -126))
-        shift = _KEPT_BITS - top.clip(np.int16(_LOWEST_TOP), np.int16(256)).astype(np.int64)
+        shift = rule.kept_bits - top.clip(np.int16(rule.lowest_top), np.int16(256)).astype(np.int64)
         to_units = ((shift + 1023) << 52).view(np.float64)
 
         # float32 is twice as fast, and holds all that matters unless the exponents are extreme.
@@ -149,7 +151,7 @@ def _chain(a: _Operand, b: _Operand, sums: np.ndarray) -> np.ndarray:
         products = np.multiply(a.values[step], b.values[step], dtype=F32 if moderate else float)
         plain = None if moderate else products.sum(axis=0) + sums
         products *= to_units.clip(0, 2.0**127).astype(F32) if moderate else to_units
-        terms = products.astype(np.int32)  # truncates; 16 terms stay below 2^31
+        terms = products.astype(np.int32)  # truncates; a step's terms stay below 2^31
         total = (terms.sum(axis=0, dtype=np.int32) + np.trunc(sums * to_units)) / to_units
         sums = _truncate(total if plain is None else np.where(np.isfinite(plain), total, plain))
     return sums

@@ -70,16 +70,33 @@ def current_gpu() -> Gpu:
 
     It never initialises CUDA, and the answer is the same before and after something else does.
     """
-    if assumed := _assumed.get():
+    assumed = _assumed.get()
+    # Hopper's kernels run on no other tensor cores, while the portable ones run on any.
+    if assumed and (assumed.is_hopper or assumed.tensor_cores):
         return assumed
+    card = _probed_gpu()
+    if assumed and card and card.arch != assumed.arch:
+        return assumed._replace(tensor_cores=card.arch)
+    return assumed or card or H100
+
+
+def _probed_gpu() -> Gpu | None:
     found = probe.arch_and_sms()
-    return Gpu(*found) if found and found[0] >= setup.OLDEST_ARCH else H100
+    return Gpu(*found) if found and found[0] >= setup.OLDEST_ARCH else None
 
 
 @contextmanager
 def assume(gpu: Gpu) -> Iterator[None]:
-    """Plan kernels and twins for another GPU. `Gpu(80, 108)` selects the portable kernels."""
-    if not isinstance(gpu, Gpu) or gpu.arch < setup.OLDEST_ARCH or gpu.sms < 1:
+    """Plan kernels and twins for another GPU. `Gpu(80, 108)` selects the portable kernels.
+
+    If a card here can run those plans, the twins keep its tensor cores' rule and so its bytes,
+    unless `gpu.tensor_cores` names others.
+    """
+    if not (
+        isinstance(gpu, Gpu)
+        and min(gpu.arch, gpu.tensor_cores or gpu.arch) >= setup.OLDEST_ARCH
+        and gpu.sms >= 1
+    ):
         raise ValueError(f"assume: gpu is {gpu!r}; it must be a Gpu of sm_80 or newer, with SMs")
     token = _assumed.set(gpu)
     try:

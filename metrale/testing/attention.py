@@ -10,13 +10,13 @@ from ..attention.output import checked_scale
 from ..common import arrays
 from ..reference.gpu import ceil_div
 from ..reference.slabs import slabs
-from ..reference.sums import STEP
 from .operands import host_array, host_floats
 from .roundings import (
     EXP_ERROR,
     LEAST_NORMAL,
     ROWS_AT_ONCE,
     SPARE,
+    STEP,
     UNIT,
     Rounding,
     aligned_sizes,

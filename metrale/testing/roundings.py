@@ -10,8 +10,8 @@ from ..common import arrays
 from ..common.arrays import FLOATS
 from ..reference.floats import F32
 from ..reference.gpu import round_up
-from ..reference.sums import STEP
 
+STEP = 16  # the products of one tensor-core instruction
 UNIT = 2.0**-24  # the relative error of one rounding to float32
 SPARE = 8 * UNIT  # for decoding, scaling, dividing and the like
 EXP_ERROR = 2.0**-21  # of a fast float32 exponential
