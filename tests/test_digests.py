@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -10,10 +11,10 @@ import helpers.fp8kv
 import helpers.turboquant
 import numpy as np
 import pytest
-from helpers import A100, DATA, any_tensor, host, on, planned_for, revealing_bias, wild
+from helpers import DATA, PORTABLE_ON_H100, any_tensor, host, on, planned_for, revealing_bias, wild
 from helpers.moe import cancelling_layer, choices, doubled, forward_on
 
-from metrale import gemm, moe, nvfp4, reference
+from metrale import gemm, moe, nvfp4, reference, runtime
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16, F32
 from metrale.reference.formats.weights import NVFP4
@@ -69,8 +70,8 @@ MIXTURES = [
     (Gpu(90, 2), 11, 5, 9),
     (Gpu(90, 2), 17, 4, 9),
     (Gpu(90, 2), 170, 2, 3),
-    (A100, 1, 6, 4),
-    (A100, 40, 2, 3),
+    (PORTABLE_ON_H100, 1, 6, 4),
+    (PORTABLE_ON_H100, 40, 2, 3),
 ]
 PRODUCTS = [
     (H100, 1, 4096, 1024),
@@ -81,8 +82,8 @@ PRODUCTS = [
     (H100, 64, 250, 8192),
     (Gpu(90, 2), 200, 520, 144),
     (Gpu(90, 2), 256, 768, 576),
-    (A100, 1, 464, 2880),
-    (A100, 70, 130, 1040),
+    (PORTABLE_ON_H100, 1, 464, 2880),
+    (PORTABLE_ON_H100, 70, 130, 1040),
 ]
 CASES = {
     **{
@@ -113,7 +114,9 @@ CASES = {
 
 
 def digest(name, device):
-    return hashlib.sha256(b"".join(host(a).tobytes() for a in CASES[name](device))).hexdigest()
+    with runtime.assume(H100) if device == "cpu" else nullcontext():  # whatever card is here
+        results = CASES[name](device)
+    return hashlib.sha256(b"".join(host(a).tobytes() for a in results)).hexdigest()
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -53,8 +53,9 @@ def attend(kind: str, batch: int, length: int, head_dim: int = _HEAD_DIM) -> Res
     head.lengths[0] = length
     for name, view in head.used(0).items():
         view[...] = first.used()[-1][name][-1:].get()
-    plan = reference.turboquant.plan(first.layout, 1, ratio, gpu=runtime.current_gpu())
-    expected, _ = reference.turboquant.attend(q.get()[-1:, :, -ratio:], head, plan=plan)
+    gpu = runtime.current_gpu()
+    plan = reference.turboquant.plan(first.layout, 1, ratio, gpu=gpu)
+    expected, _ = reference.turboquant.attend(q.get()[-1:, :, -ratio:], head, gpu=gpu, plan=plan)
     require_same(out.get()[-1:, :, -ratio:], expected)
 
     us = graph_microseconds([partial(turboquant.attend, q, c, out=out) for c in (first, *others)])
@@ -111,11 +112,13 @@ def _check_start_of_prompt(kind: str, q: Array) -> None:
     k, v = (_gaussian(kind, seed, 1, length, _KV_HEADS, _HEAD_DIM) for seed in range(2))
     cache = _empty(kind, length)
     found = turboquant.attend(q, cache, k=k, v=v)[:, :_CHECKED_PROMPT, :ratio]
-    plan = reference.turboquant.plan(cache.layout, length, ratio, gpu=runtime.current_gpu())
+    gpu = runtime.current_gpu()
+    plan = reference.turboquant.plan(cache.layout, length, ratio, gpu=gpu)
     head = reference.turboquant.Cache(cache.layout._replace(kv_heads=1), q.dtype)
     k, v = (side[:, :_CHECKED_PROMPT, :1].get() for side in (k, v))
     start = q[:, :_CHECKED_PROMPT, :ratio].get()
-    require_same(found.get(), reference.turboquant.attend(start, head, k=k, v=v, plan=plan)[0])
+    expected, _ = reference.turboquant.attend(start, head, k=k, v=v, gpu=gpu, plan=plan)
+    require_same(found.get(), expected)
 
 
 def eager_step(kind: str, length: int) -> Result:

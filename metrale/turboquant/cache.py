@@ -128,7 +128,7 @@ class Cache(Summarized):
         view = self.view(self.dtype_for(new.k))
         with self.growing(name, new.k.shape[1], view.dtype, new.counts) as lengths:
             if self._device is None:
-                view.twin().append(new.k, new.v, counts=new.counts)
+                view.twin().append(new.k, new.v, counts=new.counts, gpu=runtime.current_gpu())
             elif new.k.size:
                 kernels.append(view, view.target(), lengths.address, new)
 

@@ -55,7 +55,7 @@ def _split_partials(
     lanes = in_turn(form.step_tokens, 8)
     if plan.rows == 4 and form.step_tokens == 2 * SLICE:  # idle columns take the second tile
         lanes = lanes.reshape(16, 2)
-    warps = _mainloop(reader, q, request.factor, is_visible, warp_steps, lanes)
+    warps = _mainloop(reader, q, request, is_visible, warp_steps, lanes)
     by_rank = Partial(*(field.reshape(plan.kv_warps, busy, *field.shape[1:]) for field in warps))
     largest = np.fmax.reduce(by_rank.max)
     rescale = exp2_of_negative(by_rank.max - largest) if plan.kv_warps > 1 else np.float32(1)
@@ -85,13 +85,13 @@ def _exact_partials(
         warp_steps[step % min(plan.exact_splits, RING_STEPS)].append(1 + index)
     assert request.exact
     reader = Reader(request.exact.at(heads, positions))
-    return _mainloop(reader, q, request.factor, is_visible, warp_steps, in_turn(SLICE, 8))
+    return _mainloop(reader, q, request, is_visible, warp_steps, in_turn(SLICE, 8))
 
 
 def _mainloop(
     reader: Reader,
     q: np.ndarray,
-    factor: np.float32,
+    request: Request,
     is_visible: np.ndarray,
     warp_steps: Sequence[Sequence[int]],
     lanes: np.ndarray,
@@ -100,7 +100,8 @@ def _mainloop(
     count, size = is_visible.shape[-1], lanes.size
     values, scales = reader.values[:, :count], reader.scales[:, :count]
     is_non_finite = ~(np.isfinite(values).all(axis=-1) & np.isfinite(scales))
-    scores = np.where(is_non_finite[:, None], np.nan, reader.scores(q, factor, count))
+    scores = reader.scores(q, request.factor, count, request.gpu)
+    scores = np.where(is_non_finite[:, None], np.nan, scores)
     scores = np.where(is_visible, scores, -np.inf)
     busy = [index for index, own in enumerate(warp_steps) if own]
 
@@ -115,7 +116,8 @@ def _mainloop(
                 np.where(is_finite, scales[:, tokens], 0),
             )
 
-    found = online_softmax(steps(), (len(q), len(busy), *q.shape[1:]), reader.dtype, lanes)
+    shape = len(q), len(busy), *q.shape[1:]
+    found = online_softmax(steps(), shape, reader.dtype, lanes, request.gpu)
     found.sum[~np.isfinite(found.sums).all(axis=-1)] = np.nan
     whole = empty_partial((len(warp_steps), *q.shape))
     for field, value in zip(whole, found, strict=True):

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..elementary import exp2_of_negative, polynomial
 from ..floats import F16, F32, fma, padded
-from ..gpu import ceil_div
+from ..gpu import Gpu, ceil_div
 from ..kv.formats import ring_start_at
 from ..slabs import slabs
 from ..sums import tensor_core_dot
@@ -56,7 +56,7 @@ def partials(
             for split in range(splits):
                 starts = range(split * size, keys.shape[1], splits * size)
                 tiles = (_tile(at, size, keys, values, is_visible) for at in starts)
-                for field, value in zip(found, _mainloop(q, tiles, gain), strict=True):
+                for field, value in zip(found, _mainloop(q, tiles, gain, request.gpu), strict=True):
                     field[split] = value
             yield heads, some, found
 
@@ -84,12 +84,14 @@ def _tile(
     return [padded(array[..., first : first + size], size) for array in by_entry]
 
 
-def _mainloop(q: np.ndarray, tiles: Iterable[list[np.ndarray]], gain: np.float32) -> Partial:
+def _mainloop(
+    q: np.ndarray, tiles: Iterable[list[np.ndarray]], gain: np.float32, gpu: Gpu
+) -> Partial:
     highest, span = _octaves(q.dtype)
     ceiling, sums = np.full((*q.shape[:-1], 1), EMPTY_MAX), np.zeros(q.shape, F32)
     lane_sums = np.zeros((*q.shape[:-1], 4), F32)
     for keys, values, is_visible in tiles:
-        products = np.where(is_visible, tensor_core_dot(q, keys.swapaxes(1, 2)), -np.inf)
+        products = np.where(is_visible, tensor_core_dot(q, keys.swapaxes(1, 2), gpu=gpu), -np.inf)
         exact = products.max(axis=-1, keepdims=True).astype(float) * gain
         peak = exact.astype(F32)
         peak = np.where(peak > exact, np.nextafter(peak, -np.inf), peak)
@@ -102,7 +104,7 @@ def _mainloop(q: np.ndarray, tiles: Iterable[list[np.ndarray]], gain: np.float32
         is_non_finite = ~np.isfinite(values).all(axis=1, keepdims=True)
         lane_sums[(is_non_finite & is_visible).any(axis=-1)] = np.nan
         sums = tensor_core_dot(
-            weights.astype(q.dtype), np.where(is_non_finite, 0, values), sums * rescale
+            weights.astype(q.dtype), np.where(is_non_finite, 0, values), sums * rescale, gpu=gpu
         )
     largest = np.maximum(fma(ceiling[..., 0], span, -highest), EMPTY_MAX)
     is_finite = np.isfinite(largest) & np.isfinite(sums).all(axis=-1)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..gpu import Gpu
 from ..kv.view import ExactTokens, View
 from .mask import Mask
 
@@ -18,3 +19,4 @@ class Request(NamedTuple):
     mask: Mask
     factor: np.float32
     """From a product to a score."""
+    gpu: Gpu

@@ -57,6 +57,7 @@ def online_softmax(
     shape: tuple[int, ...],
     dtype: DTypeLike,
     lanes: np.ndarray,
+    gpu: Gpu,
     slack: float = 0,
 ) -> Partial:
     """Sums of this shape, [..., queries, width], with weights rounded to `dtype`.
@@ -74,7 +75,7 @@ def online_softmax(
         for tokens in lanes.T:
             lane_sums += weights[..., tokens]
         rounded = (weights if scales is None else weights * scales[..., None, :]).astype(dtype)
-        sums = tensor_core_dot(rounded, values.swapaxes(-1, -2), sums * rescale)
+        sums = tensor_core_dot(rounded, values.swapaxes(-1, -2), sums * rescale, gpu=gpu)
     return Partial(largest[..., 0], sum_across(lane_sums), sums)
 
 

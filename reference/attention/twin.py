@@ -31,6 +31,7 @@ def attend(
 
     mask: by default causal with k and v, and full without.
     plan: replaces the usual one, so that a part of a larger cache can be followed by itself.
+        The sums still follow the rule of `gpu`.
     """
     layout, form = cache.layout, cache.layout.format
     _, tokens, heads, head_dim = q.shape
@@ -43,14 +44,14 @@ def attend(
     befores = cache.lengths.tolist()
     rings = {number: ExactTokens(cache, number) for number in range(layout.batch) if form.has_ring}
     if k is not None and v is not None:
-        cache.append(k, v, counts=counts)
+        cache.append(k, v, counts=counts, gpu=gpu)
         for number, exact in rings.items():
             exact.extend(*(form.rows_of(side[number], cache.dtype) for side in (k, v)))
 
     for number, (before, length) in enumerate(zip(befores, cache.lengths.tolist(), strict=True)):
         ends = mask.ends(before, length, tokens)
         if count := len(ends):
-            request = Request(cache, number, length, rings.get(number), mask, factor)
+            request = Request(cache, number, length, rings.get(number), mask, factor, gpu)
             whole = _attend(q[number, :count], ends, request, plan)
             rows, lse[number, :count] = results(whole, output.dtype)
             output[number, :count] = rows[..., :head_dim]

@@ -18,6 +18,7 @@ from ..attention.softmax import (
 from ..elementary import LOG2_E, exp2_of_negative
 from ..floats import BF16, F32, fma, padded, round_to
 from ..gpu import H100, Gpu, round_up
+from ..kv.formats import slice_order
 from ..sums import tensor_core_dot
 from . import plans
 from .gathers import read_rows
@@ -89,6 +90,7 @@ def attend(
     """The output [..., heads, D] and its log-sum-exp.
 
     `plan` replaces the plan, so that a few queries of a larger call can be followed by themselves.
+    The sums still follow the rule of `gpu`.
     """
     *queries, heads, head_dim = q.shape
     ordered, code_dims = sorted(selections, key=comes_last), selections[0].codes.shape[-1]
@@ -107,7 +109,7 @@ def attend(
     for query in np.ndindex(*queries):
         each = (_tiles(chosen, places_of(chosen, query)) for chosen in ordered)
         rows, valid = map(np.concatenate, zip(*each, strict=True))
-        partials = _partials(q[query].astype(BF16), rows, valid, code_dims, factor, plan)
+        partials = _partials(q[query].astype(BF16), rows, valid, code_dims, factor, plan, gpu)
         sums, lse[query] = _merged(partials, sink)
         if inverse_rope is not None:
             _inverse_rope(sums[:, code_dims:], query, *inverse_rope)
@@ -167,8 +169,8 @@ def _tiles(selection: Selection, places: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def _slices(x: np.ndarray, code_dims: int) -> Iterator[np.ndarray]:
-    """Of mma.cu, in the order of its steps, each of which takes four of 16 dimensions."""
-    order = np.arange(SLICE).reshape(4, 4, 4).swapaxes(0, 1).ravel()
+    """Of mma.cu, in its instructions' order of k. Each lane of a quad has 16 dimensions."""
+    order = slice_order(SLICE, run=SLICE // 4)
     for part in np.split(x, [code_dims], axis=-1):
         for first in range(0, part.shape[-1], SLICE):
             yield padded(part[..., first : first + SLICE], SLICE)[..., order]
@@ -181,20 +183,23 @@ def _partials(
     code_dims: int,
     factor: np.float32,
     plan: Plan,
+    gpu: Gpu,
 ) -> Partial:
     """One for each split, of a query's heads [heads, D]. The splits take the tiles in turn."""
     splits = plan.cluster_splits * plan.block_splits
     rows, valid = (padded(array.T, round_up(len(array), splits)).T for array in (rows, valid))
     if plan.uses_wgmma:
-        products, lanes = tensor_core_dot(q, rows), 4
+        products, lanes = tensor_core_dot(q, rows, gpu=gpu), 4
     else:
-        first, *others = map(tensor_core_dot, _slices(q, code_dims), _slices(rows, code_dims))
+        pairs = zip(_slices(q, code_dims), _slices(rows, code_dims), strict=True)
+        first, *others = (tensor_core_dot(*pair, gpu=gpu) for pair in pairs)
         products, lanes = sum(others, first), 16
     scores = np.where(valid[:, None], products * factor, -np.inf)
     steps = (
         Step(scores[i : i + splits], rows[i : i + splits]) for i in range(0, len(rows), splits)
     )
-    return online_softmax(steps, (splits, *q.shape), BF16, in_turn(TILE_ROWS, lanes, 2), _SLACK)
+    by_lane = in_turn(TILE_ROWS, lanes, 2)
+    return online_softmax(steps, (splits, *q.shape), BF16, by_lane, gpu, _SLACK)
 
 
 def _merged(partials: Partial, sink: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

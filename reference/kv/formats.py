@@ -11,13 +11,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..floats import F32, padded, round_to
-from ..gpu import ceil_div, round_up
+from ..gpu import Gpu, ceil_div, round_up
 from ..slabs import slabs
 from ..sums import tensor_core_dot
 
 SIDES = ("keys", "values")
 SLICE = 16
-"""The dimensions, or the tokens, that one tensor-core step takes."""
+"""The dimensions, or the tokens, that one tensor-core instruction takes."""
 EXACT_PREFIX, GROUP_TOKENS, RING_TOKENS = 4, 32, 64
 ELEMENTS_AT_ONCE = 1 << 18  # a group takes many small steps, so its slabs are larger than usual
 
@@ -54,7 +54,7 @@ def exact_rows(stored: Storage, dtype: np.dtype, positions: np.ndarray) -> list[
 
 @cache
 def slice_order(width: int, run: int = 0) -> np.ndarray:
-    """The dimensions in the order of the tensor core's steps; see kernels/kv/rows.cuh."""
+    """The dimension at each k of each tensor-core instruction; see kernels/kv/rows.cuh."""
     run = run or (4 if width // SLICE % 2 else 8)
     number, k = np.divmod(np.arange(width), SLICE)
     own = 4 * number + k // 8 * 2 + k % 2
@@ -72,9 +72,9 @@ class Reader:
         self.scales = np.ones(self.values.shape[:-1], F32)
         """[heads, tokens], of the values [heads, tokens, width]."""
 
-    def scores(self, q: np.ndarray, factor: np.float32, tokens: int) -> np.ndarray:
+    def scores(self, q: np.ndarray, factor: np.float32, tokens: int, gpu: Gpu) -> np.ndarray:
         """[heads, queries, tokens], for queries [heads, queries, width] and the first tokens."""
-        return tensor_core_dot(q[..., self.order], self.keys[:, :tokens]) * factor
+        return tensor_core_dot(q[..., self.order], self.keys[:, :tokens], gpu=gpu) * factor
 
     def rotated_back(self, sums: np.ndarray) -> np.ndarray:
         return sums
@@ -144,7 +144,9 @@ class Format:
         typed = tokens if tokens.dtype == dtype else round_to(tokens.astype(F32), dtype)
         return padded(typed, self.width).swapaxes(0, 1)
 
-    def append(self, stored: Storage, dtype: np.dtype, before: int, *sides: np.ndarray) -> None:
+    def append(
+        self, stored: Storage, dtype: np.dtype, before: int, *sides: np.ndarray, gpu: Gpu
+    ) -> None:
         """Writes keys and values [tokens, heads, head_dim] from position `before` on."""
         raise NotImplementedError
 
@@ -165,7 +167,9 @@ class Plain(Format):
     def used_arrays(self, heads: int, length: int) -> Shapes:
         return dict.fromkeys(SIDES, ((heads, length, self.width), "uint16"))
 
-    def append(self, stored: Storage, dtype: np.dtype, before: int, *sides: np.ndarray) -> None:
+    def append(
+        self, stored: Storage, dtype: np.dtype, before: int, *sides: np.ndarray, gpu: Gpu
+    ) -> None:
         for side, tokens in zip(SIDES, sides, strict=True):
             stored[side][:, before:] = self.rows_of(tokens, dtype).view(np.uint16)
 

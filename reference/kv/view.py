@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..floats import F16, F32, round_to
+from ..gpu import H100, Gpu
 from ..slabs import slabs
 from .formats import (
     ELEMENTS_AT_ONCE,
@@ -41,7 +42,9 @@ class View:
         found = used(self.layout, self.storage, request, int(self.lengths[request]))
         return {name: view[heads] for name, view in found.items()}
 
-    def append(self, k: np.ndarray, v: np.ndarray, *, counts: np.ndarray | None = None) -> None:
+    def append(
+        self, k: np.ndarray, v: np.ndarray, *, counts: np.ndarray | None = None, gpu: Gpu = H100
+    ) -> None:
         """k and v are [batch, tokens, kv_heads, head_dim]. A request takes its first `counts`."""
         form = self.layout.format
         for request, before in enumerate(self.lengths.tolist()):
@@ -49,7 +52,7 @@ class View:
             for taken in slabs(count, self.layout.kv_heads * form.width, ELEMENTS_AT_ONCE):
                 self.lengths[request] = before + taken.stop
                 sides = k[request, taken], v[request, taken]
-                form.append(self.used(request), self.dtype, before + taken.start, *sides)
+                form.append(self.used(request), self.dtype, before + taken.start, *sides, gpu=gpu)
             self.storage["requests"][request, BEFORE] = before
 
     def decode(self) -> tuple[np.ndarray, np.ndarray]:

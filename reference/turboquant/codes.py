@@ -12,7 +12,7 @@ import numpy as np
 
 from ..attention.softmax import sum_across
 from ..floats import BF16, F32, fma, odd_sum, round_to
-from ..gpu import round_up
+from ..gpu import Gpu, round_up
 from ..kv.formats import (
     ELEMENTS_AT_ONCE,
     EXACT_PREFIX,
@@ -77,7 +77,9 @@ class Codes(rotation.Rotated):
         others = "codes and scales" if name == "pages" else "mean keys"
         return super().purpose(name) if name in SIDES else others
 
-    def append(self, stored: Storage, dtype: np.dtype, before: int, *sides: np.ndarray) -> None:
+    def append(
+        self, stored: Storage, dtype: np.dtype, before: int, *sides: np.ndarray, gpu: Gpu
+    ) -> None:
         fresh, length = [self.rows_of(tokens, dtype) for tokens in sides], before + len(sides[0])
         first, end = groups_at(before), groups_at(length)
         if first < end:
@@ -89,7 +91,7 @@ class Codes(rotation.Rotated):
                 )
                 for old, new in zip(held, fresh, strict=True)
             )
-            for name, array in _encode(keys, values, self.bits, self.flips[0]).items():
+            for name, array in _encode(keys, values, self.bits, self.flips[0], gpu).items():
                 stored[name][:, first:] = array
         kept = np.arange(before, length)
         kept = kept[(kept < EXACT_PREFIX) | (kept >= length - RING_TOKENS)]
@@ -122,11 +124,12 @@ class _CodesReader(Reader):
             for side in _sides_of(stored["pages"], bits, width)
         )
 
-    def scores(self, q: np.ndarray, factor: np.float32, tokens: int) -> np.ndarray:
+    def scores(self, q: np.ndarray, factor: np.float32, tokens: int, gpu: Gpu) -> np.ndarray:
         q, count = q[..., self.order], tokens // GROUP_TOKENS
-        biases = tensor_core_dot(q, self.means[:, :count]) * self.steps[:, None, :count] * factor
+        of_means = tensor_core_dot(q, self.means[:, :count], gpu=gpu)
+        biases = of_means * self.steps[:, None, :count] * factor
         rotated = rotation.rotated_queries(q, self.flips[self.order], factor)
-        products = tensor_core_dot(rotated, self.keys[:, :tokens])
+        products = tensor_core_dot(rotated, self.keys[:, :tokens], gpu=gpu)
         return fma(
             products, self.key_scales[:, None, :tokens], biases.repeat(GROUP_TOKENS, axis=-1)
         )
@@ -169,15 +172,17 @@ def _cell_gain(bits: int, width: int) -> np.float32:
 
 
 @np.errstate(all="ignore")
-def _encode(keys: np.ndarray, values: np.ndarray, bits: int, flips: np.ndarray) -> Storage:
+def _encode(
+    keys: np.ndarray, values: np.ndarray, bits: int, flips: np.ndarray, gpu: Gpu
+) -> Storage:
     """From 16-bit tokens [..., groups, 32, width]."""
     dtype, order = keys.dtype, slice_order(keys.shape[-1])
-    means, steps = _means(keys)
+    means, steps = _means(keys, gpu)
     halved = (keys.astype(F32) / 2).astype(dtype).astype(F32)
     residuals = odd_sum(means[..., None, :] * (steps / -2)[..., None, None], halved).astype(dtype)
     words, scales = [], []
     for is_keys, tokens in ((True, residuals), (False, values)):
-        rotated = rotation.rotate(tokens.astype(F32)[..., order], flips[order], dtype)
+        rotated = rotation.rotate(tokens.astype(F32)[..., order], flips[order], dtype, gpu)
         codes, scale = _quantize(rotated, bits, is_keys)
         words.append(_pack(codes, bits, is_keys))
         scales.append(scale.reshape(*steps.shape, 4, 8).swapaxes(-1, -2))
@@ -185,13 +190,13 @@ def _encode(keys: np.ndarray, values: np.ndarray, bits: int, flips: np.ndarray) 
     return {"pages": np.concatenate([*words, scale_words], -1), "means": means, "mean_steps": steps}
 
 
-def _means(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _means(keys: np.ndarray, gpu: Gpu) -> tuple[np.ndarray, np.ndarray]:
     # Any mean will do, so a lane's four tokens are averaged in 16 bits.
     own = np.zeros_like(keys[..., :8, :])
     for quarters in np.split(keys.astype(F32) / 4, 4, axis=-2):
         own = odd_sum(quarters, own.astype(F32)).astype(keys.dtype)
     columns = np.concatenate([own, np.zeros_like(own)], axis=-2).swapaxes(-1, -2)
-    means = tensor_core_dot(np.full((1, SLICE), 1 / 8, keys.dtype), columns)[..., 0, :]
+    means = tensor_core_dot(np.full((1, SLICE), 1 / 8, keys.dtype), columns, gpu=gpu)[..., 0, :]
     means[~np.isfinite(means)] = 0
     half_steps = np.abs(means).max(axis=-1) * (np.float32(0.5) / _MEAN_CODES)
     least = 2.0**-100 if keys.dtype == BF16 else 2.0**-14

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..floats import BF16, F16, F32, fma, padded, round_to
-from ..gpu import round_up
+from ..gpu import Gpu, round_up
 from ..kv.formats import ELEMENTS_AT_ONCE, SIDES, Piece, Reader, Shapes, Storage, slice_order
 from ..slabs import in_slabs, slabs
 from ..sums import tensor_core_dot
@@ -72,7 +72,9 @@ class Qjl(Rotated):
     def purpose(self, name: str) -> str:
         return name.rpartition(".")[2]
 
-    def append(self, stored: Storage, dtype: np.dtype, before: int, *sides: np.ndarray) -> None:
+    def append(
+        self, stored: Storage, dtype: np.dtype, before: int, *sides: np.ndarray, gpu: Gpu
+    ) -> None:
         for side, tokens in zip(SIDES, sides, strict=True):
             for name, words in _encode(self.rows_of(tokens, F32), side, self.flips).items():
                 stored[name][:, before:] = words
@@ -98,11 +100,11 @@ class _QjlReader(Reader):
         self.values = levels[_unpack(stored["values.codes"], 2)]
         self.scales = _norms_of(stored["values.norms"])[0] * self.constants.level_gain
 
-    def scores(self, q: np.ndarray, factor: np.float32, tokens: int) -> np.ndarray:
+    def scores(self, q: np.ndarray, factor: np.float32, tokens: int, gpu: Gpu) -> np.ndarray:
         rotated = rotated_queries(q, self.flips[0], factor * self.constants.level_gain)
         twice = rotated_queries(rotated, self.flips[1], self.constants.sign_gain)
-        coarse = tensor_core_dot(rotated[..., self.order], self.keys[:, :tokens])
-        residual = tensor_core_dot(twice[..., self.order], self.signs[:, :tokens])
+        coarse = tensor_core_dot(rotated[..., self.order], self.keys[:, :tokens], gpu=gpu)
+        residual = tensor_core_dot(twice[..., self.order], self.signs[:, :tokens], gpu=gpu)
         return fma(residual, self.residual_norms[..., :tokens], coarse) * self.norms[..., :tokens]
 
     def rotated_back(self, sums: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..floats import BF16, F32, fma
+from ..gpu import Gpu
 from ..kv.formats import SLICE, Format
 from ..seeds import GOLDEN, WORD, splitmix64
 from ..sums import tensor_core_dot
@@ -63,10 +64,10 @@ def _mix_slices(x: np.ndarray) -> np.ndarray:
     return mixed
 
 
-def rotate(x: np.ndarray, flips: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+def rotate(x: np.ndarray, flips: np.ndarray, dtype: DTypeLike, gpu: Gpu) -> np.ndarray:
     """Of values that `dtype` holds. x, its signs and the result are all in a slice order."""
     within = tensor_core_dot(
-        (x * flips).reshape(-1, SLICE), hadamard(np.eye(SLICE, dtype=F32)), dtype=dtype
+        (x * flips).reshape(-1, SLICE), hadamard(np.eye(SLICE, dtype=F32)), dtype=dtype, gpu=gpu
     )
     return _mix_slices(within.reshape(*x.shape[:-1], x.shape[-1] // SLICE, SLICE)).reshape(x.shape)
 

@@ -14,7 +14,7 @@ from helpers.fp8kv import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from metrale import fp8kv, reference
+from metrale import fp8kv, reference, runtime
 from metrale.fp8kv import All, TopK, Window
 from metrale.reference import H100, Gpu
 from metrale.reference.fp8kv.places import ROLLED_BACK
@@ -160,7 +160,8 @@ def test_a_row_that_is_not_there_gives_nan_on_a_gpu(scales, gpu, heads):
     for selection in lacking(scales).values():
         with planned_for(gpu, "cuda"):
             actual = attend_on("cuda", q, selection)
-        assert_all_same(actual, reference.fp8kv.attend(q, selection, gpu=gpu))
+            expected = reference.fp8kv.attend(q, selection, gpu=runtime.current_gpu())
+        assert_all_same(actual, expected)
 
 
 @pytest.mark.gpu

@@ -11,6 +11,9 @@ from metrale.reference.floats import BF16, F32
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
 A100 = Gpu(80, 108)
+"""Its plans. Under `assume` the sums are those of the card here, if there is one."""
+PORTABLE_ON_H100 = A100._replace(tensor_cores=90)
+"""As the digests were recorded."""
 
 
 def on(device, value):
@@ -38,6 +41,8 @@ def planned_for(gpu, device):
     """Plans for `gpu`. Hopper's kernels run on nothing else, while the twins run anywhere."""
     if device != "cpu" and gpu.is_hopper and not runtime.real_gpu(0).is_hopper:
         pytest.skip("needs a Hopper GPU")
+    if device != "cpu" and gpu.tensor_cores and gpu.rule != runtime.real_gpu(0).rule:
+        pytest.skip(f"needs tensor cores with {gpu.rule.name}'s rule")
     return runtime.assume(gpu)
 
 

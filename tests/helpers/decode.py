@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from safetensors.numpy import save_file
 
-from helpers import A100, DATA, gaussian, host, on, planned_for, wild
+from helpers import DATA, PORTABLE_ON_H100, gaussian, host, on, planned_for, wild
 from metrale import decode, nvfp4, turboquant
 from metrale.decode import kernels
 from metrale.decode.heads import SPLIT_HEADS
@@ -101,7 +101,7 @@ DIGEST_CASES = {
     "decode/layer/one": partial(layer_case, H100, 1, 70, 352, 4, True, BF16),
     "decode/layer/sixteen": partial(layer_case, H100, 16, 2, 4112, 16, True, F16),
     "decode/layer/plain": partial(layer_case, H100, 3, 7, 100, 16, False, BF16),
-    "decode/layer/portable": partial(layer_case, A100, 2, 40, 96, 2, False, BF16),
+    "decode/layer/portable": partial(layer_case, PORTABLE_ON_H100, 2, 40, 96, 2, False, BF16),
 }
 
 

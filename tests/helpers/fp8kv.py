@@ -194,7 +194,7 @@ ATTENTIONS = {
 }
 
 
-def attention_case(name, scales, device):
+def attention_case(name, scales, device, tensor_cores=None):
     gpu, queries, heads, top_k, head_dim, rope_dim = ATTENTIONS[name]
     random = np.random.RandomState(0)
     ring, pool = (
@@ -218,12 +218,12 @@ def attention_case(name, scales, device):
         gaussian(2, queries, heads, head_dim, sigma=3),
         gaussian(3, 2, 99, rope_dim // 2, dtype=F32),
     )
-    with planned_for(gpu, device):
+    with planned_for(gpu._replace(tensor_cores=tensor_cores), device):
         options = {"sinks": gaussian(4, heads), "inverse_rope": (*angles, positions), "dtype": F32}
         return [*attend_on(device, q, window, entries, **options), *attend_on(device, q, entries)]
 
 
 DIGEST_CASES |= {
-    f"fp8kv/attend/{name}": partial(attention_case, name, SCALE_FORMATS[index % 2])
+    f"fp8kv/attend/{name}": partial(attention_case, name, SCALE_FORMATS[index % 2], tensor_cores=90)
     for index, name in enumerate(ATTENTIONS)
 }

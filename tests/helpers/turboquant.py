@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from helpers import A100, as_float64, assert_all_same, gaussian, host, on, planned_for
+from helpers import PORTABLE_ON_H100, as_float64, assert_all_same, gaussian, host, on, planned_for
 from metrale import turboquant
 from metrale.attention import decode, prefill, split_kv
 from metrale.attention.partials import MERGE
@@ -103,7 +103,7 @@ DIGEST_CASES = {
         "chunk": (Gpu(90, 2), [100, 3], 1, 3, 40, 80),
         "prompt": (Gpu(90, 2), [300, 3], 1, 4, 70, 80),
         "split prompt": (Gpu(90, 4), [600], 1, 2, 128, 128),
-        "portable": (A100, [300, 50], 2, 2, 2, 64),
+        "portable": (PORTABLE_ON_H100, [300, 50], 2, 2, 2, 64),
     }.items()
 }
 

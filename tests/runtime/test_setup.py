@@ -174,6 +174,30 @@ def test_without_a_usable_gpu_the_twins_mirror_an_h100(driver, cards):
     assert runtime.current_gpu() == H100
 
 
+@pytest.mark.parametrize(
+    ("cards", "assumed", "rule"),
+    [
+        ([], A100, "Ampere"),
+        ([(7, 5, 40)], Gpu(100, 148), "Hopper"),
+        ([(9, 0, 132)], A100, "Hopper"),  # the portable kernels run on the card's tensor cores
+        ([(8, 9, 142)], Gpu(100, 148), "Ampere"),
+        ([(8, 0, 108)], H100, "Hopper"),  # Hopper's cannot run here
+        ([(9, 0, 132)], Gpu(80, 108, tensor_cores=80), "Ampere"),
+    ],
+)
+def test_an_assumed_gpu_keeps_the_rule_of_a_card_that_can_run_it(driver, cards, assumed, rule):
+    cuda = driver(*cards)
+    with runtime.assume(assumed):
+        mirrored = runtime.current_gpu()
+    assert (mirrored.arch, mirrored.sms, mirrored.rule.name) == (assumed.arch, assumed.sms, rule)
+    assert not cuda.is_initialised
+
+
+def test_older_tensor_cores_cannot_be_assumed():
+    with pytest.raises(ValueError, match="sm_80 or newer"), runtime.assume(Gpu(80, 108, 75)):
+        pass
+
+
 def test_the_probe_asks_for_the_right_attributes():
     names = pytest.importorskip("cuda.bindings.driver").CUdevice_attribute
     wanted = ["COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT"]

@@ -22,6 +22,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from metrale import turboquant
+from metrale.reference import H100
 from metrale.reference.floats import BF16, F16, F32
 from metrale.reference.turboquant import rotation
 
@@ -78,7 +79,9 @@ def test_the_rotation_is_orthogonal_and_spreads_every_channel(width):
     assert np.abs(matrix).max() <= np.sqrt(2) + 1e-6
     flips = rotation.signs(width)[0]
     np.testing.assert_allclose(
-        rotation.rotate(np.eye(width, dtype=F32), flips, BF16), flips[:, None] * matrix, atol=1e-6
+        rotation.rotate(np.eye(width, dtype=F32), flips, BF16, H100),
+        flips[:, None] * matrix,
+        atol=1e-6,
     )
 
 
