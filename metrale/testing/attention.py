@@ -17,6 +17,7 @@ from .roundings import (
     ROWS_AT_ONCE,
     SPARE,
     STEP,
+    TERM_UNIT,
     UNIT,
     Rounding,
     aligned_sizes,
@@ -129,8 +130,8 @@ class Softmax(NamedTuple):
         # The sums of the numerator and of the denominator, which are rescaled as they go.
         terms = len(k) + ceil_div(len(k), STEP)
         spread = (weights + moved)[:, :-1] @ sizes
-        lost += summing_error(terms, np.abs(exact) + lost, spread, UNIT)
-        in_total = compounded(terms, UNIT) + SPARE
+        lost += summing_error(terms, np.abs(exact) + lost, spread, TERM_UNIT)
+        in_total = compounded(terms, TERM_UNIT) + SPARE
         lost += in_total * (1 + moved.sum(axis=1, keepdims=True)) * np.abs(exact)
         least_total = lowest.sum(axis=1, keepdims=True)
         least_total *= 1 - self.of_probability.relative - in_total
@@ -158,7 +159,7 @@ class Softmax(NamedTuple):
         # A subnormal's rounding may come before the scale or after it.
         drift = self.of_query.relative * sizes
         drift += self.of_query.absolute * max(gain, 1) * np.abs(k).sum(axis=1)
-        drift += summing_error(q.shape[1], np.abs(scores) + drift, sizes + drift, UNIT)
+        drift += summing_error(q.shape[1], np.abs(scores) + drift, sizes + drift, TERM_UNIT)
         drift += self.of_score(np.abs(scores) + drift)
         scores = np.column_stack([np.where(seen, scores, -np.inf), np.full(len(q), sink)])
         drift = np.column_stack([np.where(scores[:, :-1] > -np.inf, drift, 0), np.zeros(len(q))])

@@ -10,7 +10,15 @@ from ..formats.weights import TENSOR_TYPES, format_of
 from ..reference.floats import BF16, E2M1_VALUES, F32
 from ..reference.slabs import slabs
 from .operands import host_floats, host_tensor, is_nvfp4, require_row_major
-from .roundings import ROWS_AT_ONCE, Rounding, aligned_sizes, narrow_type, summing_error
+from .roundings import (
+    ROWS_AT_ONCE,
+    UNIT,
+    Rounding,
+    aligned_sizes,
+    narrow_type,
+    summing_error,
+    term_units,
+)
 from .within import Bound
 
 
@@ -32,7 +40,7 @@ def gemm_bound(
     partial_roundings: how many partial sums of one element are rounded, as by a 16-bit split-K.
     output_roundings: how often the whole sum or its scale is rounded before the last rounding.
     rounded_to: the type of those roundings; x's by default, and BF16 for an NVFP4 x.
-    accumulator_bits: 24 covers float32 and an H100's tensor cores; 23 truncates each addition.
+    accumulator_bits: 24 covers float32 and both tensor-core rules; 23 truncates each addition.
     """
     name = "testing.gemm_bound"
     left, right = decoded(f"{name}: x", x, 1), decoded(f"{name}: w", w, 2)
@@ -57,7 +65,8 @@ def gemm_bound(
         total = exact[..., rows] = product + offset
         lost = np.abs(left) @ of_weight(np.abs(weights)).T if weight_roundings else 0
         sizes = left_sizes @ aligned_sizes(weights, narrow).T + np.abs(offset) + lost
-        lost += summing_error(k + (bias is not None), np.abs(total) + lost, sizes, unit)
+        units = term_units(left, weights) if unit == UNIT else unit
+        lost += summing_error(k + (bias is not None), np.abs(total) + lost, sizes, units)
         lost += of_partial((sizes + np.abs(total)) / 2 + lost)
         error[..., rows] = lost + of_output(np.abs(product) + np.abs(offset) + lost)
     return Bound(exact, error)

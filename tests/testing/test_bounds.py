@@ -5,15 +5,15 @@ import json
 
 import numpy as np
 import pytest
-from helpers import any_tensor, gaussian, on, wild
+from helpers import A100, any_tensor, gaussian, on, wild
 from helpers.turboquant import filled, float64_attention
 from hypothesis import given
 from hypothesis import strategies as st
 
 from metrale import fp8kv, gemm, nvfp4, turboquant
-from metrale.reference import tensor_core_dot
+from metrale.reference import H100, tensor_core_dot
 from metrale.reference.floats import BF16, F16, F32
-from metrale.testing import Bound, assert_within, attention_bound, gemm_bound
+from metrale.testing import Bound, assert_within, attention_bound, compare, gemm_bound
 
 halves = pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 
@@ -109,7 +109,8 @@ def test_any_order_of_sums_is_within_the_bound(dtype, exponents, steps, seed):
     x, w = (wild(seed + n, n, 16 * steps, dtype=dtype, exponents=exponents) for n in (3, 20))
     bound, order = gemm_bound(x, w), np.random.RandomState(seed).permutation(16 * steps)
     terms = x.astype(F32)[:, None] * w.astype(F32)
-    assert_within(tensor_core_dot(x[:, order], w[:, order]), bound)
+    for gpu in H100, A100:
+        assert_within(tensor_core_dot(x[:, order], w[:, order], gpu=gpu), bound)
     assert_within(np.sort(terms).cumsum(axis=-1)[..., -1], bound)
     assert_within(product(x, w).astype(dtype), bound)
 
@@ -118,9 +119,37 @@ def test_the_worst_sums_come_near_the_bound():
     """Each small term is just too small to move the sum."""
     x, ones = np.full((1, 4096), 2.0**-25 * 0.996, BF16), np.ones((1, 4096), BF16)
     x[0, 0] = 1
-    assert 0.45 < gemm_bound(x, ones).check(tensor_core_dot(x, ones)).worst <= 1
+    assert 0.44 < gemm_bound(x, ones).check(tensor_core_dot(x, ones)).worst < 0.45
     x[0, 1:] *= 2
-    assert 0.95 < gemm_bound(x, ones).check(x.astype(F32).cumsum(axis=1)[:, -1:]).worst <= 1
+    assert 0.88 < gemm_bound(x, ones).check(x.astype(F32).cumsum(axis=1)[:, -1:]).worst < 0.89
+    x[0, 1::8] *= 2  # one unit survives the cut, and is lost as each step ends in a float32
+    assert 0.99 < gemm_bound(x, ones).check(tensor_core_dot(x, ones, gpu=A100)).worst <= 1
+
+
+@pytest.mark.parametrize("negative", range(8))
+def test_amperes_worst_sums_of_both_signs_are_within_the_bound(negative):
+    x, ones = np.full((512, 8), 2.0**-24 * 0.996, BF16), np.ones((1, 4096), BF16)
+    x[:, 7] *= 2
+    x[:, :negative], x[0, 0] = -(2.0**-60), 1  # they count as negative, and offset nothing
+    x = x.reshape(1, -1)
+    assert_within(tensor_core_dot(x, ones, gpu=A100), gemm_bound(x, ones))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_the_other_rule_is_not_taken_for_a_bug(dtype):
+    x, w = gaussian(0, 64, 2048), gaussian(1, 256, 2048)
+    report = compare(*(tensor_core_dot(x, w, gpu=gpu).astype(dtype) for gpu in (A100, H100)))
+    assert not report.equal
+    assert not report.causes
+
+
+def test_amperes_worst_sums_are_within_the_bound_of_attention():
+    v = np.full((1, 4096), 2.0**-24 * 0.996, BF16)
+    v[0, 1::8] *= 2
+    v[0, 0], zeros = 1, np.zeros((1, 4096, 1, 1), BF16)
+    output = tensor_core_dot(v, np.ones_like(v), gpu=A100).reshape(1, 1, 1, 1) / 4096
+    exactly = {"probability_roundings": 0, "exp_error": 0}
+    assert_within(output, attention_bound(zeros[:, :1], zeros, v.reshape(zeros.shape), **exactly))
 
 
 @halves
