@@ -28,6 +28,7 @@ KERNEL_TYPE = {BF16: "BF16", F16: "F16", F32: "float"}
 
 _ALIGNMENT = 16
 _NUMBERS = numbers.Real, np.generic
+_LARGEST_F32 = float(np.finfo(F32).max)
 _NUMBER_TYPES = (*FLOATS, np.dtype(np.float64), *INDEX_TYPES)
 
 
@@ -58,7 +59,8 @@ def checked_dtype(name: str, value: Any, dtypes: tuple[np.dtype, ...]) -> np.dty
 
 
 def integer(name: str, value: Any, least: int, most: int) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+    # The plain type comes first, since an abstract class takes ten times as long to ask.
+    if not isinstance(value, (int, numbers.Integral)) or isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; it must be an integer")
     if not least <= int(value) <= most:
         raise ValueError(f"{name} is {value}; it must be from {least} to {most}")
@@ -69,9 +71,9 @@ def real(name: str, value: Any) -> float:
     """A number that float32 can hold, which may be a host array's only element."""
     if isinstance(value, np.ndarray | np.generic) and value.size == 1:
         value = value.item()
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+    if not isinstance(value, (float, numbers.Real)) or isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; it must be a number")
-    if not abs(found := _as_float(value)) <= float(np.finfo(F32).max):
+    if not abs(found := _as_float(value)) <= _LARGEST_F32:
         raise ValueError(f"{name} is {found}; it must be finite as a float32")
     return found
 
