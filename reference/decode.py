@@ -1,5 +1,7 @@
 """The stages of a decoder between its products and its attention, as in kernels/decode."""
 
+from typing import Any
+
 import numpy as np
 
 from .attention.softmax import sum_across
@@ -11,7 +13,10 @@ from .slabs import in_slabs
 
 NORM_PIECE = 8
 NO_TOKEN = -1
-"""What `sample` gives for a row that has no logit above minus infinity."""
+"""What `sample` gives for a row that has no logit above minus infinity, or has a bad setting."""
+MAX_TOP_K = 1 << 31
+
+_LARGEST_TEMPERATURE = float(np.finfo(F32).max)
 
 
 def norm_warps(width: int) -> int:
@@ -123,32 +128,55 @@ def _mixed(state: int) -> int:
     return next(splitmix64(state))
 
 
+def _of_row(setting: Any, row: tuple[int, ...]) -> Any:
+    """As a Python number, which holds a float32 exactly."""
+    if not isinstance(setting, np.ndarray):
+        return setting
+    return setting.item() if setting.size == 1 else setting[row].item()
+
+
+def _are_valid(temperature: float, top_k: int, top_p: float, seed: int) -> bool:
+    is_drawable = 0 <= temperature <= _LARGEST_TEMPERATURE and seed >= 0
+    return is_drawable and 0 <= top_k <= MAX_TOP_K and 0 < top_p <= 1
+
+
 @np.errstate(all="ignore")
 def sample(
     logits: np.ndarray,
     *,
-    temperature: float = 0.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    seed: int = 0,
+    temperature: float | np.ndarray = 0.0,
+    top_k: int | np.ndarray = 0,
+    top_p: float | np.ndarray = 1.0,
+    seed: int | np.ndarray = 0,
     positions: np.ndarray | None = None,
 ) -> np.ndarray:
-    factor, share = sampling_numbers(temperature, top_p)
-    ids = np.empty(logits.shape[:-1], np.int32)
+    ids = np.full(logits.shape[:-1], NO_TOKEN, np.int32)
+    has_own_seeds = isinstance(seed, np.ndarray) and seed.size > 1
     for number, row in enumerate(np.ndindex(ids.shape)):
-        values = logits[row].astype(F32)
-        top = np.fmax.reduce(values)
-        ids[row] = best = np.argmax(values == top) if top > -np.inf else NO_TOKEN
-        if not factor or not np.isfinite(top):
-            continue
-        weights = np.nan_to_num(exp2_of_negative((values - values[best]) * factor) * 2.0**40)
-        weights, order = weights.astype(np.int64), np.argsort(-values)
-        if 0 < top_k < len(values):
-            weights[values < values[order[top_k - 1]]] = 0
-        if share:
-            goal = (int(weights.sum()) * share >> 64) + 1
-            weights[values < values[order[np.searchsorted(weights[order].cumsum(), goal)]]] = 0
+        settings = [_of_row(each, row) for each in (temperature, top_k, top_p, seed)]
         position = 0 if positions is None else int(positions[row]) & 0xFFFFFFFF
-        draw = _mixed(_mixed(seed) + (number << 32 | position))
-        ids[row] = np.searchsorted(weights.cumsum(), int(weights.sum()) * draw >> 64, "right")
+        # A row with a seed of its own draws as it would alone, where its number is 0.
+        counter = (0 if has_own_seeds else number) << 32 | position
+        if _are_valid(*settings):
+            ids[row] = _choose(logits[row].astype(F32), counter, *settings)
     return ids
+
+
+def _choose(
+    values: np.ndarray, counter: int, temperature: float, top_k: int, top_p: float, seed: int
+) -> int:
+    top = np.fmax.reduce(values)
+    if not top > -np.inf:
+        return NO_TOKEN
+    best, (factor, share) = int((values == top).argmax()), sampling_numbers(temperature, top_p)
+    if not factor or top == np.inf:
+        return best
+    weights = np.nan_to_num(exp2_of_negative((values - values[best]) * factor) * 2.0**40)
+    weights, order = weights.astype(np.int64), np.argsort(-values)
+    if 0 < top_k < len(values):
+        weights[values < values[order[top_k - 1]]] = 0
+    if share:
+        goal = (int(weights.sum()) * share >> 64) + 1
+        weights[values < values[order[np.searchsorted(weights[order].cumsum(), goal)]]] = 0
+    draw = _mixed(_mixed(seed) + counter)
+    return int(np.searchsorted(weights.cumsum(), int(weights.sum()) * draw >> 64, "right"))

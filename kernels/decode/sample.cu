@@ -1,11 +1,13 @@
-// Chooses a token from each row of logits, or -1 if it has none above minus infinity.
+// Chooses a token from each row of logits, or -1 if it has none above minus infinity, or has a bad setting.
 // A token's weight is an integer, so no sum depends on its order. Top-k and top-p raise the lowest rank that is kept.
 //
-// Shapes: logits[row][vocabulary] of Traits::Element, and ids[row].
+// Shapes: logits[row][vocabulary] of Traits::Element, and ids[row]. Only if Traits::HAS_ARRAYS may a row have
+//   settings of its own.
 // Grid: a block of 32 warps for each row. They all do the same, and meet at __syncthreads for each reduction.
 #pragma once
 #include "common/exponential.cuh"
 #include "decode/select.cuh"
+#include "decode/settings.cuh"
 #include "ptx/pdl.cuh"
 
 namespace metrale::decode {
@@ -14,10 +16,8 @@ template <class Element> struct SampleParams {
   int* ids;
   const Element* logits;
   u32 vocabulary;
-  float factor;  // from a logit to a score in units of log 2; zero to take the best
-  u32 top_k;     // zero for all
-  u64 top_p;     // times 2^64; zero for all
-  u64 seed;
+  Sampling sampling;
+  SettingArrays arrays;
   const int* positions;  // `position_stride` apart; may be null
   int position_stride;
 };
@@ -63,24 +63,24 @@ template <class Row, class Weight> DEVICE u32 draw(const Row& row, u64 random, u
   return first + __popc(__ballot_sync(ALL_LANES, inclusive_scan(rank >= lowest ? weight(rank) : 0) <= left));
 }
 
-template <class Row, class Params> DEVICE int choose(const Row& row, u32 number, const Params& params) {
+// counter() picks one of the seed's random numbers. It is called only if the row needs one.
+template <class Row, class Counter> DEVICE int choose(const Row& row, const Sampling& sampling, Counter counter) {
   const u32 best = first_best(row);
   const float top = to_float(row.logits[best]), infinity = __uint_as_float(INFINITY_BITS);
   if (!(top > -infinity)) return -1;
-  if (params.factor == 0.f || top == infinity) return best;
+  if (sampling.factor == 0.f || top == infinity) return best;
 
   auto weight = [&](u32 rank) {
-    return u64(exp2_of_negative((Row::logit_of(rank) - top) * params.factor) * 0x1p40f);
+    return u64(exp2_of_negative((Row::logit_of(rank) - top) * sampling.factor) * 0x1p40f);
   };
   Selector<Row> selector(row, row.rank(best));
   u32 lowest = 1;
-  if (params.top_k) lowest = selector.reach(params.top_k, lowest, [](u32) { return 1ull; }).rank;
-  if (params.top_p) {
+  if (sampling.top_k) lowest = selector.reach(sampling.top_k, lowest, [](u32) { return 1ull; }).rank;
+  if (sampling.top_p) {
     const u64 whole = selector.reach(~0ull, lowest, weight).total;
-    lowest = selector.reach(__umul64hi(whole, params.top_p) + 1, lowest, weight).rank;
+    lowest = selector.reach(__umul64hi(whole, sampling.top_p) + 1, lowest, weight).rank;
   }
-  const u32 position = params.positions ? params.positions[i64(number) * params.position_stride] : 0;
-  return draw(row, splitmix64(splitmix64(params.seed) + (u64(number) << 32 | position)), lowest, weight);
+  return draw(row, splitmix64(splitmix64(sampling.seed) + counter()), lowest, weight);
 }
 
 template <class Traits>
@@ -89,7 +89,15 @@ __global__ void __launch_bounds__(SAMPLE_THREADS) sample_tokens(const SamplePara
   pdl_wait();
   const u32 size = params.vocabulary;
   const LogitRow<typename Traits::Element> row = {params.logits + i64(blockIdx.x) * size, size};
-  const int id = choose(row, blockIdx.x, params);
+  auto counter = [&] {
+    const u32 position = params.positions ? params.positions[i64(blockIdx.x) * params.position_stride] : 0;
+    // A row with a seed of its own draws as it would alone, where its number is 0.
+    const u32 number = Traits::HAS_ARRAYS && params.arrays.seed.stride ? 0 : blockIdx.x;
+    return u64(number) << 32 | position;
+  };
+  Sampling sampling = params.sampling;
+  const bool is_valid = !Traits::HAS_ARRAYS || params.arrays.read(blockIdx.x, size, sampling);
+  const int id = is_valid ? choose(row, sampling, counter) : -1;
   if (threadIdx.x == 0) params.ids[blockIdx.x] = id;
 }
 

@@ -38,14 +38,33 @@ class NormParams(Struct):
     eps: Float
 
 
-class SampleParams(Struct):
-    ids: Pointer
-    logits: Pointer
-    vocabulary: U32
+class Sampling(Struct):
     factor: Float
     top_k: U32
     top_p: U64
     seed: U64
+
+
+class SettingArray(Struct):
+    items: Pointer
+    stride: U32
+    is_64_bit: I32
+    is_signed: I32
+
+
+class SettingArrays(Struct):
+    temperature: SettingArray
+    top_k: SettingArray
+    top_p: SettingArray
+    seed: SettingArray
+
+
+class SampleParams(Struct):
+    ids: Pointer
+    logits: Pointer
+    vocabulary: U32
+    sampling: Sampling
+    arrays: SettingArrays
     positions: Pointer
     position_stride: I32
 

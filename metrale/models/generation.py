@@ -10,7 +10,7 @@ from .. import checkpoints
 from ..checkpoints import CheckpointError
 from ..checkpoints.layouts import CONFIG
 from ..common import arrays
-from ..decode.sampling import checked_options
+from ..decode.settings import checked_numbers
 from . import tokens
 
 _FILE = "generation_config.json"
@@ -75,7 +75,7 @@ def checked_sampling(
 ) -> tuple[float, int, float, int]:
     """The temperature, top_k, top_p and seed. Each option that is None takes its default."""
     chosen = {key: value for key, value in given.items() if value is not None}
-    return checked_options(operation, seed=seed, **(_GREEDY | chosen))
+    return checked_numbers(operation, seed=seed, **(_GREEDY | chosen))
 
 
 def read_generation(source: str | os.PathLike[str]) -> Generation:

@@ -109,8 +109,8 @@ def variants(gpu):
     for kernel in kernels.ADD, kernels.GATE, kernels.EMBED:
         yield kernel.variant(gpu, Element=BF16, VECTOR=8)
     yield kernels.NORM.variant(gpu, Element=BF16, Weight=F32, COLUMNS=9000, WARPS=16)
-    for dtype in F16, F32:
-        yield kernels.SAMPLE.variant(gpu, Element=dtype)
+    yield kernels.SAMPLE.variant(gpu, Element=F16, HAS_ARRAYS=False)
+    yield kernels.SAMPLE.variant(gpu, Element=F32, HAS_ARRAYS=True)
     yield SPLIT_HEADS.variant(gpu, Element=BF16, WIDTH=81, IS_IN_RUNS=False, APPENDS=False)
     yield SPLIT_HEADS.variant(gpu, Element=F16, WIDTH=32, IS_IN_RUNS=True, APPENDS=True)
 
