@@ -12,6 +12,15 @@ from .draw import Call, Draw
 from .fp8kv import padded_indices
 from .turboquant import held
 
+_REALS, _INTEGERS = ("float32", "float64"), ("int32", "uint32", "int64", "uint64")
+# The dtypes of an array of each of `sample`'s settings, and values that reach its limits.
+_ROW_SETTINGS: dict[str, tuple[tuple[str, ...], list[float]]] = {
+    "temperature": (_REALS, [0, -0.0, 1e-31, 1e-30, 0.01, 0.7, 0.7, 1, 1, 5, 3e38]),
+    "top_k": (_INTEGERS, [0, 0, 1, 5, 99, (1 << 31) - 1, 1 << 31]),
+    "top_p": (_REALS, [1, 1, 1e-40, 0.1, 0.9, 1 - 2**-53]),
+    "seed": (_INTEGERS, [0, 1, (1 << 31) - 1, (1 << 32) - 1, (1 << 63) - 1, (1 << 64) - 1]),
+}
+
 
 def _rows(
     draw: Draw, width: int, most: int = 40, sigma: float = 1.0, dtypes: tuple = HALVES
@@ -76,6 +85,12 @@ def sample(draw: Draw) -> Call:
         "seed": draw.option("sampling_seed", None, 1, (1 << 64) - 1),
         "positions": draw.indices(logits.shape[:-1], 1 << 20) if has_positions else None,
     }
+    for name, (dtypes, values) in _ROW_SETTINGS.items():
+        dtype = draw.option(f"{name}_of_rows", None, None, *dtypes)
+        if dtype is not None:
+            most = np.iinfo(dtype).max if np.dtype(dtype).kind in "iu" else np.inf
+            choices = np.array([value for value in values if value <= most], dtype)
+            options[name] = draw.random.choice(choices, logits.shape[:-1])
     return Call(decode.sample, (logits,), options)
 
 
