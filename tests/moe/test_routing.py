@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import DATA, assert_same_bytes, gaussian, host, on
+from helpers.batches import assert_batch_invariant, rows_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -126,3 +127,13 @@ def test_the_sort(device, shape, experts, first_id, dtype):
 def test_bad_routers(options, message):
     with pytest.raises(ValueError, match=message):
         moe.route(np.zeros((2, 8), F32), **{"top_k": 2} | options)
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_a_token_s_route_does_not_depend_on_the_batch(device, scoring):
+    bias = gaussian(1, 96, dtype=F32, sigma=0.01)
+
+    def routed(device, logits):
+        return moe.route(logits, 6, scoring=scoring, bias=on(device, bias), groups=8, kept_groups=3)
+
+    assert_batch_invariant(device, routed, rows_of(0, 96, BF16))

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from helpers import DATA, assert_same_bytes, gaussian, host, on, relative_error, wild
+from helpers.batches import assert_batch_invariant, rows_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -213,3 +214,12 @@ def test_values_at_the_end_of_a_type_decode_into_it(device, source, target, amax
 def test_a_number_too_large_for_any_float_is_refused():
     with pytest.raises(ValueError, match="amax is inf"):
         nvfp4.quantize(gaussian(0, 1, 16), amax=10**400)
+
+
+@pytest.mark.parametrize("recipe", nvfp4.RECIPES)
+def test_with_a_static_scale_a_row_does_not_depend_on_the_batch(device, recipe):
+    def quantized(_, x):
+        w = host(nvfp4.quantize(x, recipe=recipe, amax=None if recipe == "single-level" else 9))
+        return w.codes, w.scales
+
+    assert_batch_invariant(device, quantized, rows_of(0, 48, BF16))
