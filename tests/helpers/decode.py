@@ -94,9 +94,24 @@ def sampling_case(dtype, device):
     return [host(each) for each in results]
 
 
+def row_settings_case(device):
+    random, rows = np.random.RandomState(0), 64
+    settings = {
+        "temperature": random.uniform(-0.5, 2, rows).clip(0).astype(F32),
+        "top_k": random.choice([0, 5, 99], rows).astype(np.int32),
+        "top_p": random.uniform(0.3, 1.3, rows).clip(0, 1),
+        "seed": random.randint(0, 1 << 64, rows, np.uint64),
+        "positions": random.randint(0, 1 << 20, rows),
+    }
+    placed = {name: on(device, values) for name, values in settings.items()}
+    logits = (on(device, gaussian(0, rows, 5003, dtype=dtype, sigma=3)) for dtype in (BF16, F32))
+    return [decode.sample(each, **placed) for each in logits]
+
+
 DIGEST_CASES = {
     **{f"decode/stages/{dtype}": partial(stages_case, dtype) for dtype in (BF16, F16)},
     "decode/sample/float32": partial(sampling_case, F32),
+    "decode/sample/rows": row_settings_case,
     "decode/fused rope": fused_rope_case,
     "decode/layer/one": partial(layer_case, H100, 1, 70, 352, 4, True, BF16),
     "decode/layer/sixteen": partial(layer_case, H100, 16, 2, 4112, 16, True, F16),
