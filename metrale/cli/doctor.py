@@ -10,7 +10,9 @@ import typer
 
 from .. import __version__, gemm, nvfp4, runtime
 from ..reference.floats import BF16
+from ..reference.rules import RULES
 from ..runtime import compiler, probe, setup
+from ..testing import tensor_cores
 from .options import JsonFlag
 from .terminal import print_json, say
 
@@ -18,7 +20,8 @@ from .terminal import print_json, say
 def doctor(as_json: JsonFlag = False) -> None:
     """Say what was found on this machine, and how to mend what was not.
 
-    The exit status is 1 if there is an NVIDIA driver but the kernels cannot run.
+    The exit status is 1 if there is an NVIDIA driver but the kernels cannot run, or if the
+    card's tensor cores do not follow the twins' rule.
     """
     findings: dict[str, dict[str, object]] = {}
     for name, find in _PROBES.items():
@@ -30,13 +33,19 @@ def doctor(as_json: JsonFlag = False) -> None:
         except RuntimeError as error:
             findings[name] = {"ok": False, "detail": str(error)}
 
-    works = findings["kernels"]["ok"]
+    runs = findings["kernels"]["ok"]
+    works = runs and findings["rule"]["ok"]
     if as_json:
         print_json(findings)
     else:
         for name, finding in findings.items():
             say(f"{'ok' if finding['ok'] else 'NO':<3}{name:<9}{finding['detail']}")
-        say("Kernels and twins work." if works else "The NumPy twins work; the kernels do not.")
+        if works:
+            say("Kernels and twins work.")
+        elif runs:
+            say("The kernels run, but the twins may not give their bytes.")
+        else:
+            say("The NumPy twins work; the kernels do not.")
     if probe.driver_library() and not works:
         raise typer.Exit(1)
 
@@ -71,10 +80,38 @@ def _nvrtc() -> str:
     return "{}.{}".format(*setup.checked(setup.nvrtc().nvrtcVersion()))
 
 
+def _device() -> int:
+    return runtime.cupy().cuda.runtime.getDevice()
+
+
 def _gpu() -> str:
-    device = runtime.cupy().cuda.runtime.getDevice()
+    device = _device()
     gpu = runtime.real_gpu(device)
     return f"{runtime.name_of(device)}, sm_{gpu.arch}, {gpu.sms} SMs"
+
+
+def _rule() -> str:
+    device, operands = _device(), tensor_cores.seeded_operands()
+    gpu, sums = runtime.real_gpu(device), tensor_cores.card_sums(operands, device)
+    rule, wrong = gpu.rule, tensor_cores.differences(sums, operands, gpu)
+    if not wrong:
+        return (
+            f"{rule.name}'s ({rule.products} products a step, cut at 2^(top-{rule.kept_bits})) "
+            f"gave all {sums.size:,} of the tensor cores' BF16 and FP16 sums"
+        )
+    by_kind = ", ".join(f"{kind}: {count:,}" for kind, count in wrong.items())
+    found = (
+        f"{sum(wrong.values()):,} of {sums.size:,} sums differ from {rule.name}'s rule, which the "
+        f"twins use for sm_{gpu.arch} ({by_kind}). On such inputs the twins' products and "
+        "attention will not have this card's bytes, which does not make the kernels wrong."
+    )
+    for other in (gpu._replace(tensor_cores=arch) for arch in RULES):
+        if not tensor_cores.differences(sums, operands, other):
+            raise RuntimeError(
+                f"{found} {other.rule.name}'s rule gives them all, so run the twins under "
+                f"runtime.assume({other})"
+            )
+    raise RuntimeError(f"{found} No known rule fits, so compare by metrale.testing's bounds.")
 
 
 def _kernels() -> str:
@@ -87,7 +124,7 @@ def _kernels() -> str:
     return "a small product ran, and gave the twin's bytes"
 
 
-_NEEDS = {"GPU": ("driver", "CuPy", "NVRTC"), "kernels": ("GPU",)}
+_NEEDS = {"GPU": ("driver", "CuPy", "NVRTC"), "rule": ("GPU",), "kernels": ("GPU",)}
 _PROBES: dict[str, Callable[[], str]] = {
     "metrale": _package,
     "cache": _cache,
@@ -95,5 +132,6 @@ _PROBES: dict[str, Callable[[], str]] = {
     "CuPy": _cupy,
     "NVRTC": _nvrtc,
     "GPU": _gpu,
+    "rule": _rule,
     "kernels": _kernels,
 }

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import A100, decode, fp8kv, moe, products, turboquant
+from helpers import A100, decode, fp8kv, moe, products, tensor_cores, turboquant
 
 from metrale import runtime
 from metrale.attention.output import Output
@@ -17,7 +17,7 @@ from metrale.runtime import Kernel, compiler, setup
 from metrale.runtime.structs import I32, I64, Float, Pointer, Struct
 
 GPUS = [A100, Gpu(86, 82), Gpu(89, 128), H100, Gpu(100, 148), Gpu(120, 170)]
-FAMILIES = [decode, fp8kv, moe, products, turboquant]
+FAMILIES = [decode, fp8kv, moe, products, tensor_cores, turboquant]
 SMALL = MERGE.variant(A100, Element=BF16), "sm_80"
 
 
