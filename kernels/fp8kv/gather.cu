@@ -224,11 +224,12 @@ __global__ void __launch_bounds__(Gather<Traits>::THREADS, Gather<Traits>::BLOCK
   if (params.prefetches) G::prefetch_rows(pool, ids, column, entry);
   pdl_wait();
 
-  auto id = __ldcg(ids + column);
-  int used = clamped(__ldcg(&params.block_lens[request]), columns) * pool.entries, kept = 0;
-  if constexpr (is_given<typename Traits::Count>) used = clamped(__ldcg(&params.entry_counts[request]), used);
+  auto id = ids[column];
+  int used = clamped(params.block_lens[request], columns) * pool.entries, kept = 0;
+  if constexpr (is_given<typename Traits::Count>) used = clamped(params.entry_counts[request], used);
   for (int first = begin;;) {
-    const Place source = own.is_real && own.row < used ? pool.place(id, entry) : Place{};
+    // A mask, since after a condition the compiler would load the id only once it has the lengths.
+    const Place source = pool.place(id | opaque(-int(!own.is_real || own.row >= used)), entry);
     G::move_tile(pool, source, params.out, [&] {
       if (first == begin) kept = G::count_valid(pool, ids, columns_ahead, min(used, begin));
       const u32 valid_lanes = __ballot_sync(ALL_LANES, source.exists());
