@@ -19,7 +19,7 @@ from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16, F32
 from metrale.reference.formats.weights import NVFP4
 from metrale.reference.gemm import Decomposition, SmallM, plan
-from metrale.reference.moe.plans import Sizes
+from metrale.reference.moe.sizes import Sizes
 
 RECORD = DATA / "h100_digests.json"
 
@@ -79,7 +79,9 @@ PRODUCTS = [
     (H100, 16, 6150, 528),
     (H100, 24, 464, 576),
     (H100, 70, 200, 1040),
-    (H100, 64, 250, 8192),
+    (Gpu(90, 8), 128, 128, 2048),
+    (Gpu(90, 8), 64, 250, 8192),
+    (Gpu(90, 2), 256, 512, 2048),
     (Gpu(90, 2), 200, 520, 144),
     (Gpu(90, 2), 256, 768, 576),
     (PORTABLE_ON_H100, 1, 464, 2880),

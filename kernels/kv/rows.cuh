@@ -1,8 +1,8 @@
 // A head's row in the registers of the tensor core's lanes, for a KV format F.
 //
-// A row has F::SLICES slices of the 16 dimensions that one mma.sync takes. The order of those 16 products does not
-// matter, nor which dimensions share a slice. So the four lanes of a quad take turns at runs of F::RUN dimensions, as
-// long as their loads allow, and slice j is each lane's j-th four.
+// A row has F::SLICES slices of the 16 dimensions that one mma.sync takes. Any dimensions may share a slice, if
+// the twin gives each the same k. So the four lanes of a quad take turns at runs of F::RUN dimensions, as long as their
+// loads allow, and slice j is each lane's j-th four.
 #pragma once
 #include "ptx/mma.cuh"
 

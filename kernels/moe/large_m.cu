@@ -107,8 +107,8 @@ __global__ void __launch_bounds__(LargeMMainloop<Traits>::THREADS, 1)
   LargeMTileScheduler<Traits> scheduler = {params, blockIdx.x, gridDim.x};
   pdl_wait();
   scheduler.look_ahead();
-  const gemm::LargeMSettings settings = {params.stages, 0, ceil_div(params.columns, CHUNK),
-                                         bool(params.reads_weights_once), false, false};
+  const int chunks = ceil_div(params.columns, CHUNK);  // an expert's sum is one chain
+  const gemm::LargeMSettings settings = {params.stages, 0, chunks, chunks, bool(params.reads_weights_once)};
   Mainloop{pipeline, stages, settings}.run(scheduler, LargeMEpilogue<Traits>{params.epilogue});
 }
 

@@ -7,7 +7,7 @@
 // needs 2 to 4 us to find its expert and get its first weights, while one that stays loads ahead into its next tile.
 // Nothing is prefetched into L2: an SM decodes only about 30 bytes a nanosecond, against the 24 that memory gives it.
 // Warps: the consumers, then one that loads weights and one that gathers x.
-// Barriers: the mainloop's pipeline, and named barrier 1 + strip around each use of a strip's partial sums.
+// Barriers: the mainloop's pipeline, and named barrier 1 + strip around each use of a strip's sums.
 #pragma once
 #include "gemm/small_m/consumer.cuh"
 #include "gemm/small_m/producer.cuh"
@@ -109,14 +109,6 @@ template <class Traits> struct SmallMTileScheduler {
   }
 };
 
-// Of COUNT partial sums that lie `pitch` apart.
-template <int COUNT> DEVICE Fragment add_in_order(const Fragment* first, int pitch) {
-  Fragment total = first[0];
-#pragma unroll
-  for (int i = 4; i < 4 * COUNT; i++) total.at[i % 4] += first[i / 4 * pitch].at[i % 4];
-  return total;
-}
-
 template <class Traits> struct SmallMParams {
   gemm::SmallMOperands operands;
   Routing<Traits> routing;
@@ -129,7 +121,8 @@ __global__ void __launch_bounds__(gemm::SmallMConfig<Traits>::THREADS, 1 + HOPPE
   using Config = gemm::SmallMConfig<Traits>;
   using Producer = gemm::SmallMProducer<Config>;
   using Consumer = gemm::SmallMConsumer<Config, true>;
-  constexpr int STRIPS = Config::STRIPS, K_WARPS = Config::K_WARPS;
+  constexpr int STRIPS = Config::STRIPS, STRIP_WARPS = Config::STRIP_WARPS;
+  static_assert(Config::CHAINS == 1, "an expert's sum is one chain");
   const auto& epilogue = params.epilogue;
   extern __shared__ __align__(1024) u8 shared_bytes[];
   auto& shared = *reinterpret_cast<typename Config::SharedStorage*>(shared_bytes);
@@ -143,9 +136,8 @@ __global__ void __launch_bounds__(gemm::SmallMConfig<Traits>::THREADS, 1 + HOPPE
   fence_mbarrier_init();
   __syncthreads();
 
-  const int stages = ceil_div(u32(params.operands.columns), K_WARPS * CHUNK);
-  gemm::SmallMTile tile = {0, 0, STRIPS, 0, 0, 0, stages, true};
-  const Consumer consumer = {tile, shared, int(warp / K_WARPS), int(warp % K_WARPS)};
+  gemm::SmallMTile tile = {0, 0, STRIPS, 0, 0, true};
+  const Consumer consumer = {tile, shared, params.operands.chain_stages, warp};
   const auto addresses = consumer.addresses();
   if (!params.routing.is_earlier) pdl_wait();
   const SmallMTileScheduler<Traits> scheduler = {{params.routing}, blockIdx.x, gridDim.x};
@@ -178,11 +170,11 @@ __global__ void __launch_bounds__(gemm::SmallMConfig<Traits>::THREADS, 1 + HOPPE
   scheduler.for_each_tile(epilogue.expert_strips, [&](Members members, int first_strip) {
     const int own = lane_id() % STRIP_FRAGMENTS, fragment = (first_strip + consumer.strip) * STRIP_FRAGMENTS + own;
     const auto sync_strip = [&] {
-      K_WARPS == 1 ? __syncwarp() : named_barrier_sync(1 + consumer.strip, K_WARPS * WARP);
+      STRIP_WARPS == 1 ? __syncwarp() : named_barrier_sync(1 + consumer.strip, STRIP_WARPS * WARP);
     };
     tile.tokens = members.count;
     const auto loaded = epilogue.load(members.expert, fragment);
-    typename Consumer::Sums sums = {};
+    typename Consumer::Sums sums;
     consumer.multiply(sums, addresses, at);
     consumer.send(sums);
     const Fragment multipliers = epilogue.multipliers(loaded);
@@ -190,11 +182,14 @@ __global__ void __launch_bounds__(gemm::SmallMConfig<Traits>::THREADS, 1 + HOPPE
 
     // Eight lanes finish one token of the strip.
 #pragma unroll 1
-    for (int first = consumer.k_warp * 4; first < members.count; first += K_WARPS * 4) {
+    for (int first = consumer.rank * 4; first < members.count; first += STRIP_WARPS * 4) {
       const int token = first + lane_id() / STRIP_FRAGMENTS, row = __shfl_sync(ALL_LANES, members.row, token);
       if (token >= members.count || !epilogue.exists(fragment)) continue;
-      const Fragment* parts = reinterpret_cast<const Fragment*>(shared.inbox[0][consumer.strip][token]);
-      const Fragment total = add_in_order<K_WARPS>(parts + own, sizeof(shared.inbox[0]) / sizeof(Fragment));
+      const auto pair = [&](int row) {
+        return reinterpret_cast<const float2&>(shared.inbox[0][consumer.strip][token][Config::place_of(row)]);
+      };
+      const float2 upper = pair(own), lower = pair(TILE_ROWS + own);
+      const Fragment total = {upper.x, upper.y, lower.x, lower.y};
       epilogue.store(row, fragment, epilogue.scaled(total, multipliers));
     }
     sync_strip();

@@ -51,10 +51,22 @@ DEVICE void cluster_mbarrier_arrive_if(bool condition, u32 barrier) {
                ::"r"(u32(condition)), "r"(barrier) : "memory");
 }
 
-// Stores into block `rank`'s copy of `slot`, and counts 16 bytes on its copy of `full`.
+// Stores into block `rank`'s copy of `slot`, and counts the bytes on its copy of `full`.
+DEVICE void st_async_to_rank(int rank, float2* slot, float2 value, Mbarrier& full) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
+               ::"r"(map_shared_rank(slot, rank)), "f"(value.x), "f"(value.y), "r"(map_shared_rank(&full, rank))
+               : "memory");
+}
 DEVICE void st_async_to_rank(int rank, float4* slot, float4 value, Mbarrier& full) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
                ::"r"(map_shared_rank(slot, rank)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
+                 "r"(map_shared_rank(&full, rank)) : "memory");
+}
+
+// The same for this block's `source`, in the background. What was written there needs fence_proxy_async first.
+template <class Bytes> DEVICE void copy_async_to_rank(int rank, Bytes& slot, const Bytes& source, Mbarrier& full) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(map_shared_rank(&slot, rank)), "r"(shared_address(&source)), "n"(u32(sizeof(Bytes))),
                  "r"(map_shared_rank(&full, rank)) : "memory");
 }
 #endif

@@ -57,9 +57,10 @@ DEVICE void stmatrix_x2_trans(u32 row_address, u32 first, u32 second) {
 }
 
 // The experts use all up to 128, since steps of 32 alone waste 2 to 3% of a layer at 4,096 tokens.
+// The dense GEMM's 176 fills the last wave of some shapes.
 // With many more, the compiler runs out of registers and waits for each wgmma.
 __host__ DEVICE constexpr bool is_wgmma_width(int columns) {
-  return columns <= 256 && (columns % 32 == 0 || columns == 112);
+  return columns <= 256 && (columns % 32 == 0 || columns == 112 || columns == 176);
 }
 
 // The instruction names each sum, so each width needs its own list.
@@ -69,7 +70,8 @@ __host__ DEVICE constexpr bool is_wgmma_width(int columns) {
 #define SUMS_56 SUMS_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define SUMS_64 SUMS_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define SUMS_80 SUMS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define SUMS_96 SUMS_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SUMS_88 SUMS_80 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define SUMS_96 SUMS_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define SUMS_112 SUMS_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
 #define SUMS_128 SUMS_112 ", %112, %113, %114, %115, %116, %117, %118, %119" \
                           ", %120, %121, %122, %123, %124, %125, %126, %127"
@@ -81,22 +83,24 @@ __host__ DEVICE constexpr bool is_wgmma_width(int columns) {
 #define BIND_56 BIND_48, BIND_FOUR(12), BIND_FOUR(13)
 #define BIND_64 BIND_48, BIND_SIXTEEN(12)
 #define BIND_80 BIND_64, BIND_SIXTEEN(16)
+#define BIND_88 BIND_80, BIND_FOUR(20), BIND_FOUR(21)
 #define BIND_96 BIND_80, BIND_SIXTEEN(20)
 #define BIND_112 BIND_96, BIND_SIXTEEN(24)
 #define BIND_128 BIND_112, BIND_SIXTEEN(28)
 
-// The last six arguments are the operands' numbers, which follow those of the sums.
+// The last seven arguments are the operands' numbers, which follow those of the sums.
 #define FOR_EACH_WIDTH(use)                                                                   \
   static_assert(is_wgmma_width(8 * TILES), "no instruction of this width below");             \
-  FOR_WIDTH(use, 32, 16, "%16", "%17", "%18", "%19", "%20", "%21")                            \
-  FOR_WIDTH(use, 64, 32, "%32", "%33", "%34", "%35", "%36", "%37")                            \
-  FOR_WIDTH(use, 96, 48, "%48", "%49", "%50", "%51", "%52", "%53")                            \
-  FOR_WIDTH(use, 112, 56, "%56", "%57", "%58", "%59", "%60", "%61")                           \
-  FOR_WIDTH(use, 128, 64, "%64", "%65", "%66", "%67", "%68", "%69")                           \
-  FOR_WIDTH(use, 160, 80, "%80", "%81", "%82", "%83", "%84", "%85")                           \
-  FOR_WIDTH(use, 192, 96, "%96", "%97", "%98", "%99", "%100", "%101")                         \
-  FOR_WIDTH(use, 224, 112, "%112", "%113", "%114", "%115", "%116", "%117")                    \
-  FOR_WIDTH(use, 256, 128, "%128", "%129", "%130", "%131", "%132", "%133")
+  FOR_WIDTH(use, 32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22")                     \
+  FOR_WIDTH(use, 64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")                     \
+  FOR_WIDTH(use, 96, 48, "%48", "%49", "%50", "%51", "%52", "%53", "%54")                     \
+  FOR_WIDTH(use, 112, 56, "%56", "%57", "%58", "%59", "%60", "%61", "%62")                    \
+  FOR_WIDTH(use, 128, 64, "%64", "%65", "%66", "%67", "%68", "%69", "%70")                    \
+  FOR_WIDTH(use, 160, 80, "%80", "%81", "%82", "%83", "%84", "%85", "%86")                    \
+  FOR_WIDTH(use, 176, 88, "%88", "%89", "%90", "%91", "%92", "%93", "%94")                    \
+  FOR_WIDTH(use, 192, 96, "%96", "%97", "%98", "%99", "%100", "%101", "%102")                 \
+  FOR_WIDTH(use, 224, 112, "%112", "%113", "%114", "%115", "%116", "%117", "%118")            \
+  FOR_WIDTH(use, 256, 128, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 #define FOR_WIDTH(use, columns, count, ...)                                                   \
   if constexpr (TILES * 8 == columns) {                                                       \
     if constexpr (is_same<Half, BF16>) use(WGMMA("bf16", columns, count), count, __VA_ARGS__); \
@@ -105,16 +109,18 @@ __host__ DEVICE constexpr bool is_wgmma_width(int columns) {
 #define WGMMA(type, columns, count) \
   "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" SUMS_##count "}, "
 
-// With a from registers.
+// With a from registers. Unless `adds`, the sums start from zero.
 template <class Half, bool B_IS_MN_MAJOR = false, int TILES>
-DEVICE void wgmma_rs(float (&sums)[TILES][4], const u32 (&a)[4], u64 b) {
-#define FROM_REGISTERS(start, count, a0, a1, a2, a3, b_rows, transposed)                      \
-  asm volatile(start "{" a0 ", " a1 ", " a2 ", " a3 "}, " b_rows ", 1, 1, 1, " transposed ";" \
-               : BIND_##count : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(B_IS_MN_MAJOR)))
+DEVICE void wgmma_rs(float (&sums)[TILES][4], const u32 (&a)[4], u64 b, bool adds = true) {
+#define FROM_REGISTERS(start, count, a0, a1, a2, a3, b_rows, flag, transposed)                     \
+  asm volatile("{.reg .pred adds; setp.ne.u32 adds, " flag ", 0; "                                 \
+               start "{" a0 ", " a1 ", " a2 ", " a3 "}, " b_rows ", adds, 1, 1, " transposed ";}"  \
+               : BIND_##count : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(adds)), \
+                                "n"(int(B_IS_MN_MAJOR)))
   FOR_EACH_WIDTH(FROM_REGISTERS)
 }
 
-// With a from shared memory too. Unless `adds`, the sums start from zero.
+// With a from shared memory too.
 template <class Half, bool NEGATES_A = false, int TILES>
 DEVICE void wgmma_ss(float (&sums)[TILES][4], u64 a, u64 b, bool adds) {
 #define FROM_SHARED(start, count, a_rows, b_rows, flag, sign, ...)                            \

@@ -67,7 +67,7 @@ def linear(
     y = arrays.destination(out, shape, x.dtype, device, x, dense_w, source)
     m, gpu = x.size // k, runtime.gpu_of(device)
     prologue = norm_prologue(k) if norm else NO_PROLOGUE
-    multiply = on_gpu.prepare(m, m, n, k, x.dtype, weights, device, gpu, prologue, epilogue)
+    multiply = on_gpu.prepare(m, n, k, x.dtype, weights, device, gpu, prologue, epilogue)
     output = Output(y.data.ptr, w_scale, NO_SCALE, arrays.address(bias), True)
     norm_params = NormParams(norm.gains.data.ptr, norm.eps) if norm else NO_PARAMS
     multiply(x.data.ptr, address, output, norm_params, params)

@@ -5,7 +5,10 @@ import math
 from .. import runtime
 from ..formats.weights.layouts import ROW_MAJOR
 from ..reference.floats import U8
-from ..reference.gemm.plans import X_CHUNK_BYTES, Decomposition, LargeM
+from ..reference.formats.weights.interface import CHUNK
+from ..reference.gemm import Decomposition, LargeM
+from ..reference.gemm.estimates import X_CHUNK_BYTES
+from ..reference.gemm.order import chain_columns
 from ..reference.gpu import ceil_div, round_up
 from ..runtime import Kernel, Launch, Variant
 from ..runtime.structs import I32, U32, Pointer, Struct, TmaDescriptor
@@ -32,7 +35,7 @@ class ProblemParams(Struct):
     tokens: I32
     rows: I32
     columns: I32
-    splits: I32
+    chain_chunks: I32
     decomposition: I32
 
 
@@ -51,12 +54,19 @@ REDUCE = Kernel("gemm/large_m/split_k_reduce.cu", "gemm::gemm_split_k_reduce", P
 def mainloop_traits(problem: Problem, plan: LargeM) -> dict[str, object]:
     tile = {"TOKENS": plan.tokens, "WARPGROUPS": plan.warpgroups, "WARP_TILES": plan.warp_tiles}
     sizes = {"STAGE_BYTES": _stage_bytes(problem, plan), "BARRIER_BYTES": _BARRIER_BYTES}
-    return problem.traits | tile | sizes
+    parts = {"ROUNDS": plan.rounds, "PART_CHAINS": plan.part_chains}
+    names = "REGISTERS", "BLOCKS_PER_SM", "IN_FLIGHT", "SPILLED"
+    return problem.traits | tile | sizes | parts | dict(zip(names, plan.registers, strict=True))
 
 
 def variant(problem: Problem, plan: LargeM) -> Variant[Params]:
-    own = {"BLOCKS_PER_SM": 2 if _fits_twice(plan) else 1, "STAGING_BYTES": _staging_bytes(plan)}
-    return GEMM.variant(problem.gpu, **mainloop_traits(problem, plan), **own)
+    traits = mainloop_traits(problem, plan)
+    return GEMM.variant(problem.gpu, **traits, EPILOGUE_BYTES=_epilogue_bytes(plan))
+
+
+def reduce_variant(problem: Problem, plan: LargeM) -> Variant[ProblemParams]:
+    parts = {"SPLITS": plan.splits, "PART_CHAINS": plan.part_chains}
+    return REDUCE.variant(problem.gpu, **problem.traits, **parts)
 
 
 def prepare(problem: Problem, plan: LargeM) -> Multiply:
@@ -88,7 +98,7 @@ def prepare(problem: Problem, plan: LargeM) -> Multiply:
     # The band that makes a wave of tiles read the fewest bytes.
     band = max(1, math.isqrt(resident * plan.rows * chunk_bytes // (plan.tokens * X_CHUNK_BYTES)))
     is_read_once = token_blocks <= 2  # two blocks read it at the same moment
-    sizes = m, n, k, plan.splits, plan.decomposition
+    sizes = m, n, k, chain_columns(k, plan.chain_count) // CHUNK, plan.decomposition
 
     def descriptors(x: int, w: int) -> Descriptors:
         return Descriptors(x_tma(x), w_tma(w), last_x_tma(x), last_w_tma(w), *last_bytes)
@@ -101,7 +111,7 @@ def prepare(problem: Problem, plan: LargeM) -> Multiply:
         return multiply
 
     reduce = Launch(
-        REDUCE.variant(gpu, **problem.traits),
+        reduce_variant(problem, plan),
         device,
         ceil_div(ceil_div(m, 8) * ceil_div(n, 16), _REDUCE_WARPS),
         _REDUCE_WARPS * 32,
@@ -127,24 +137,21 @@ def _stage_bytes(problem: Problem, plan: LargeM) -> int:
     return round_up(plan.tokens * X_CHUNK_BYTES + weight_bytes, 1024)
 
 
-def _staging_bytes(plan: LargeM) -> int:
-    return plan.tokens * (plan.rows + 8) * 2
-
-
-def _fits_twice(plan: LargeM) -> bool:
-    """Whether two blocks' registers fit on an SM."""
-    return plan.warp_tiles == 1 and plan.warpgroups <= 2 and plan.tokens * plan.warpgroups <= 128
+def _epilogue_bytes(plan: LargeM) -> int:
+    """For staging the results, or for half of the other block's sums in each round."""
+    return plan.tokens * (plan.rows + 8) * 2 * plan.rounds
 
 
 def _pipeline(problem: Problem, plan: LargeM) -> tuple[int, int]:
     """The number of stages, and the shared memory of a block."""
-    staging = 0 if plan.decomposition == Decomposition.WORKSPACE_SPLIT_K else _staging_bytes(plan)
+    staging = 0 if plan.decomposition == Decomposition.WORKSPACE_SPLIT_K else _epilogue_bytes(plan)
     whole, half = (problem.gpu.shared_bytes(blocks) for blocks in (1, 2))
     alone, beside_next = (stages_within(room - staging, problem, plan) for room in (whole, half))
     # A short kernel gains from leaving room for the next one to start, if its pipeline stays deep.
     # With several waves, a second block of its own hides the first one's waits, and saves up to 6%.
     is_short = problem.k <= _SHORT_K * plan.splits
     has_waves = plan.tiles(problem.m, problem.n) > problem.gpu.sms
-    if _fits_twice(plan) and (is_short or has_waves) and beside_next >= 5 and staging:
+    fits_twice = plan.registers.blocks_per_sm == 2
+    if fits_twice and (is_short or has_waves) and beside_next >= 5 and staging:
         return beside_next, half
     return alone, whole

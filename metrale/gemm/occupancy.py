@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ..reference.gemm.plans import NARROW_TOKENS, SmallM
+from ..reference.gemm import SmallM
+from ..reference.gemm.plans import NARROW_TOKENS
 from ..reference.gpu import ceil_div, round_up
 from .fusion import NO_PROLOGUE, STORE
 from .problem import Problem

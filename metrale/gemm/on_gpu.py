@@ -57,18 +57,18 @@ def linear(
 
     m, gpu = y.size // n, runtime.gpu_of(device)
     if plain_x is not None and rule is None and m <= MOST_TOKENS:
-        multiply = prepare(m, m, n, k, dtype, weights, device, gpu)
+        multiply = prepare(m, n, k, dtype, weights, device, gpu)
         multiply(plain_x.data.ptr, w_address, Output(y.data.ptr, w_scale, NO_SCALE, *bias_fields))
         return y
     if rule and small_m.allows_prologue(m, n, k, plan_for(weights.twin, m, n, k, gpu), gpu):
         rule, prologue = rule.settled_for(x), quantize_prologue(k, rule.recipe)
-        multiply = prepare(m, m, n, k, dtype, weights, device, gpu, prologue)
+        multiply = prepare(m, n, k, dtype, weights, device, gpu, prologue)
         output = Output(y.data.ptr, w_scale, GlobalScale(divides=rule.divides), *bias_fields)
         multiply(plain_x.data.ptr, w_address, output, rule.scale_source())
         return y
     size = even_part(m, min(MOST_TOKENS, max(1, ROUNDED_X_BYTES // (k * dtype.itemsize))))
     for first, slab, x_scale in input_quantization.slabs(x, rule, m, size, dtype, device):
-        multiply = prepare(len(slab), m, n, k, dtype, weights, device, gpu)
+        multiply = prepare(len(slab), n, k, dtype, weights, device, gpu)
         y_address = y.data.ptr + first * n * y.itemsize
         multiply(slab.data.ptr, w_address, Output(y_address, w_scale, x_scale, *bias_fields))
     return y
@@ -76,7 +76,6 @@ def linear(
 
 @lru_cache(maxsize=4096)
 def prepare(
-    tokens: int,
     m: int,
     n: int,
     k: int,
@@ -87,9 +86,8 @@ def prepare(
     prologue: Prologue = NO_PROLOGUE,
     epilogue: Epilogue = STORE,
 ) -> Multiply:
-    """For some of the m tokens. The plan is that of the whole product, so slabs change no byte."""
     chosen = plan_for(weights.twin, m, n, k, gpu)
-    problem = Problem(tokens, n, k, dtype, weights, device, gpu, prologue, epilogue)
+    problem = Problem(m, n, k, dtype, weights, device, gpu, prologue, epilogue)
     if isinstance(chosen, SmallM):
         return small_m.prepare(problem, chosen)
     return large_m.prepare(problem, chosen)

@@ -7,8 +7,9 @@ from typing import Any
 from .. import runtime
 from ..formats.weights.layouts import ROW_MAJOR
 from ..reference import Gpu
-from ..reference.formats.weights.interface import CHUNK, STRIP_ROWS
-from ..reference.gemm.plans import NARROW_TILES, X_CHUNK_BYTES, Plan, SmallM
+from ..reference.formats.weights.interface import STRIP_ROWS
+from ..reference.gemm import Plan, SmallM, plan_for
+from ..reference.gemm.plans import NARROW_TILES
 from ..reference.gpu import ceil_div
 from ..runtime import Kernel, Launch, Variant
 from ..runtime.structs import I32, Pointer, Struct, TmaDescriptor
@@ -42,6 +43,7 @@ class Operands(Struct):
     tokens: I32
     rows: I32
     columns: I32
+    chain_stages: I32
     timing: Timing
 
 
@@ -68,8 +70,9 @@ def room(gpu: Gpu, real_gpu: Gpu) -> int:
 
 
 def mainloop_traits(problem: Problem, plan: SmallM, room: int) -> dict[str, object]:
-    tile = {"TOKENS": plan.tokens, "STRIPS": plan.strips, "K_WARPS": plan.k_warps}
-    return problem.traits | tile | {"SPLITS": plan.splits, "SHARED_BYTES": room}
+    tile = {"TOKENS": plan.tokens, "STRIPS": plan.strips, "WARP_TILES": plan.warp_tiles}
+    parts = {"CHAINS": plan.chain_count, "SPLITS": plan.splits, "K_WARPS": plan.k_warps}
+    return problem.traits | tile | parts | {"DEPTH": plan.depth, "SHARED_BYTES": room}
 
 
 def variant(problem: Problem, plan: SmallM, room: int) -> Variant:
@@ -90,14 +93,14 @@ def operands_at(
 ) -> Callable[[int, int], Operands]:
     """A function of the addresses of x and of the weights."""
     m, n, k, layout = problem.m, problem.n, problem.k, problem.weights.layout
-    x_layout = ROW_MAJOR.tma_of_chunks(m, k, plan.tokens, plan.k_warps)
-    w_layout = layout.tma_of_chunks(n, k, plan.strips * STRIP_ROWS, plan.k_warps)
+    x_layout = ROW_MAJOR.tma_of_chunks(m, k, plan.tokens, plan.depth)
+    w_layout = layout.tma_of_chunks(n, k, plan.strips * STRIP_ROWS, plan.depth)
 
     def operands(x: int, w: int) -> Operands:
         has_tma = problem.gpu.is_hopper
         x_tma = runtime.tma_descriptors_of(x_layout)(x) if has_tma and not gathers_x else b""
         w_tma = runtime.tma_descriptors_of(w_layout)(w) if has_tma else b""
-        return Operands(x_tma, w_tma, x, w, m, n, k, timing)
+        return Operands(x_tma, w_tma, x, w, m, n, k, plan.chain_stages(k), timing)
 
     return partial(remembered, operands)
 
@@ -107,7 +110,9 @@ def prepare(problem: Problem, plan: SmallM) -> Multiply:
     own_room, share = room(problem.gpu, runtime.real_gpu(device)), occupancy(problem, plan)
     if plan.tokens in NARROW_TILES and problem.prologue == NO_PROLOGUE:
         for tokens in NARROW_TILES:  # so that a decode batch can change its size with no compile
-            runtime.load(variant(problem, plan._replace(tokens=tokens), own_room), device)
+            narrow = plan_for(problem.weights.twin, tokens, n, problem.k, problem.gpu)
+            assert isinstance(narrow, SmallM)
+            runtime.load(variant(problem, narrow, own_room), device)
     chosen = variant(problem, plan, own_room)
     launch = Launch(
         chosen,
@@ -129,9 +134,8 @@ def prepare(problem: Problem, plan: SmallM) -> Multiply:
 
 
 def _timing(problem: Problem, plan: SmallM) -> Timing:
-    weight_bytes = plan.k_warps * plan.strips * STRIP_ROWS * problem.weights.twin.chunk_bytes
-    stage_bytes = weight_bytes + plan.k_warps * plan.tokens * X_CHUNK_BYTES
-    stages = plan.stages(ceil_div(problem.k, CHUNK))
+    weight_bytes, stage_bytes = plan.stage_bytes(problem.weights.twin.chunk_bytes)
+    stages = plan.stages(problem.k)
     if problem.weights.layout.is_library_owned:
         block_bytes, is_memory_bound = stages * weight_bytes, plan.tokens <= 8
         early_bytes = min(max(block_bytes // 2, 48 * _KIB), 84 * _KIB)

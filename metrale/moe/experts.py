@@ -12,7 +12,7 @@ from ..common.display import Summarized, Summary
 from ..formats.weights import TENSOR_TYPES, Weight, checked_weight, format_of, shared_recipe
 from ..nvfp4.tensor import MAX_EXTENT
 from ..reference.formats.weights.interface import STRIP_ROWS
-from ..reference.moe.plans import Sizes
+from ..reference.moe.sizes import Sizes
 from ..reference.moe.twin import ACTIVATIONS
 from .stack import Stack
 

@@ -8,7 +8,8 @@ from ..common.index_array import IndexArray, index_array, index_type
 from ..reference.gemm import LargeM, Plan
 from ..reference.gpu import ceil_div, round_up
 from ..reference.moe import Sorted
-from ..reference.moe.plans import WIDTH_STEP, Sizes, most_groups
+from ..reference.moe.plans import WIDTH_STEP, most_groups
+from ..reference.moe.sizes import Sizes
 from ..runtime import Kernel, launch_of
 from ..runtime.structs import I32, I64, Pointer, Struct
 

@@ -1,4 +1,4 @@
-"""y = x @ w.T + bias, summed in the kernels' order."""
+"""y = x @ w.T + bias, summed in the order of order.py."""
 
 import math
 from functools import partial
@@ -10,11 +10,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from .. import nvfp4
 from ..floats import BF16, E4M3_VALUES, F32, fma, round_to
 from ..formats.weights import UNQUANTIZED, format_of
-from ..gpu import H100, Gpu
+from ..formats.weights.interface import CHUNK
+from ..gpu import H100, Gpu, ceil_div
 from ..nvfp4.tensor import Tensor, decode_blocks, globally_scaled
 from ..slabs import in_slabs, slabs
 from ..sums import is_exact, kept_decoded, tensor_core_dot
-from .plans import plan_for
+from .order import add_chains, chain_columns, chain_count
 
 _SUMS_AT_ONCE = 8192
 _WEIGHTS_AT_ONCE = 1 << 23
@@ -47,8 +48,8 @@ def linear(
     if not (len(tokens) and len(outputs) and k):
         addend = fma(0, 1, -0.0 if bias is None else bias[outputs])
         return round_to(np.broadcast_to(addend, (len(tokens), len(outputs))), dtype).reshape(shape)
-    chains = plan_for(format_of(w), m, n, k, gpu).chains(k)
-    return round_to(scaled_sums(x, w, chains, tokens, outputs, dtype, bias), dtype).reshape(shape)
+    y = scaled_sums(x, w, chain_count(n, k), tokens, outputs, dtype, gpu, bias)
+    return round_to(y, dtype).reshape(shape)
 
 
 def result_dtype(x: Any, dtype: DTypeLike | None) -> np.dtype:
@@ -64,14 +65,15 @@ def quantized_if_asked(x: Any, recipe: str | None, amax: Any, global_scale: Any)
 def scaled_sums(
     x: Any,
     w: Any,
-    chains: list[range],
+    chains: int,
     tokens: np.ndarray,
     outputs: np.ndarray,
     dtype: np.dtype,
+    gpu: Gpu,
     bias: np.ndarray | None = None,
 ) -> np.ndarray:
     """Some tokens and outputs of x @ w.T + bias in float32, for operands of `dtype`."""
-    (n, k), order, weights = w.shape, _order(chains), format_of(w)
+    (n, k), weights = w.shape, format_of(w)
     multiplier = weights.multipliers(w)
     if not isinstance(x, np.ndarray):
         multiplier = globally_scaled(multiplier, x)
@@ -81,12 +83,12 @@ def scaled_sums(
         sums = _activations(x, tokens, dtype).astype(F32) @ whole.T
         return (sums * multiplier + addend.astype(F32))[:, outputs]
     y = np.empty((len(tokens), len(outputs)), F32)
-    width = max(1, min(_SUMS_AT_ONCE // len(order), _WEIGHTS_AT_ONCE // k))
+    width = max(1, min(_SUMS_AT_ONCE // chains, _WEIGHTS_AT_ONCE // k))
     for columns in slabs(len(outputs), most=width):
         part = outputs[columns]
         finish = partial(fma, b=multiplier[part], c=addend[part])
         for rows in slabs(len(tokens), most=_TOKENS_AT_ONCE):
-            sums = _sums(_activations(x, tokens[rows], dtype), w, part, order)
+            sums = _sums(_activations(x, tokens[rows], dtype), w, part, chains, gpu)
             y[rows, columns] = in_slabs(finish, sums.shape[:1], len(part), sums)
     return y
 
@@ -103,21 +105,15 @@ def _activations(x: np.ndarray | Tensor, tokens: np.ndarray, dtype: np.dtype) ->
     return decode_blocks(x.codes[index], E4M3_VALUES[x.scales[index]]).astype(dtype)
 
 
-def _order(chains: list[range]) -> np.ndarray:
-    """Chunks as [chain, turn]. A short chain is filled up with -1, a chunk of zeros."""
-    order = np.full((len(chains), max(map(len, chains))), -1)
-    for row, chain in zip(order, chains, strict=True):
-        row[: len(chain)] = chain
-    return order
-
-
-def _sums(x: np.ndarray, w: Any, rows: np.ndarray, order: np.ndarray) -> np.ndarray:
-    weights = format_of(w)
+def _sums(x: np.ndarray, w: Any, rows: np.ndarray, chains: int, gpu: Gpu) -> np.ndarray:
+    weights, k = format_of(w), w.shape[1]
     if not is_exact():
         return x.astype(F32) @ weights.decoded(w, rows, x.dtype).T
-    # The chains run side by side, as a batch.
-    chained: Any = None
-    tokens = UNQUANTIZED.chunks(x, slice(None), x.dtype, order)
-    for a, b in zip(tokens, weights.chunks(w, rows, x.dtype, order), strict=True):
-        chained = tensor_core_dot(a, b, chained)
-    return np.add.accumulate(chained)[-1]
+    # The chains run side by side, a chunk at a time. Chunk -1 is zeros.
+    chunks = np.arange(chains * chain_columns(k, chains) // CHUNK).reshape(chains, -1)
+    chunks[chunks >= ceil_div(k, CHUNK)] = -1
+    sums: Any = None
+    tokens = UNQUANTIZED.chunks(x, slice(None), x.dtype, chunks)
+    for a, b in zip(tokens, weights.chunks(w, rows, x.dtype, chunks), strict=True):
+        sums = tensor_core_dot(a, b, sums, gpu=gpu)
+    return add_chains(sums)

@@ -3,54 +3,19 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..formats.weights import WeightFormat
 from ..formats.weights.interface import CHUNK, STRIP_ROWS
-from ..gemm.plans import LargeM, SmallM
+from ..gemm import LargeM, SmallM
 from ..gemm.plans import Plan as GemmPlan
-from ..gpu import H100, Gpu, ceil_div, even_part, round_up
+from ..gpu import H100, Gpu, ceil_div, round_up
+from .sizes import Sizes
 
 LARGE_M = LargeM(tokens=128, warpgroups=2, warp_tiles=2)
 WIDTH_STEP = 16
 """A large-M group of fewer tokens is a multiple of this."""
-WORKSPACE_BYTES = 1 << 30
-"""More tokens than fit in this are run in slabs."""
 
 _UNSORTED_SLOTS = 64  # as many as one warp can search
-_MOST_SLOTS = 1 << 17  # in a slab; the sort's work is slots times experts
 _SMALL_M_PER_EXPERT = 8  # above this, the popular experts of a skewed routing need wgmma
 _TILE_BYTES = 48 * 1024
-
-
-class Sizes(NamedTuple):
-    """Of a layer's local experts."""
-
-    experts: int
-    hidden: int
-    intermediate: int
-    is_gated: bool
-    weights: WeightFormat
-    layer_size: int | None = None
-    """The number of experts in the whole layer, if these are a shard of it."""
-
-    @property
-    def values(self) -> int:
-        return self.experts * (2 + self.is_gated) * self.hidden * self.intermediate
-
-    @property
-    def padded_hidden(self) -> int:
-        return round_up(self.hidden, 8)
-
-    @property
-    def padded_intermediate(self) -> int:
-        return round_up(self.intermediate, 16)
-
-    @property
-    def up_strips(self) -> int:
-        return ceil_div(self.padded_intermediate * (1 + self.is_gated), STRIP_ROWS)
-
-    @property
-    def down_strips(self) -> int:
-        return ceil_div(self.padded_hidden, STRIP_ROWS)
 
 
 class Plan(NamedTuple):
@@ -65,9 +30,7 @@ class Plan(NamedTuple):
 @lru_cache(maxsize=4096)
 def plan(tokens: int, top_k: int, sizes: Sizes, *, gpu: Gpu = H100) -> Plan:
     """For at least one token and one slot."""
-    slot_bytes = 6 * sizes.padded_hidden + 2 * sizes.padded_intermediate + 16  # with W4A4's x
-    most_slots = min(_MOST_SLOTS, (WORKSPACE_BYTES - 20 * sizes.experts - 4) // slot_bytes)
-    tokens = even_part(tokens, max(1, most_slots // top_k))
+    tokens = sizes.slab_tokens(tokens, top_k)
     slots = tokens * top_k
     local = ceil_div(slots * sizes.experts, sizes.layer_size or sizes.experts)
     up, down = up_plan(local, sizes, gpu, tokens), down_plan(local, sizes, gpu, tokens)
@@ -98,20 +61,22 @@ def _gemm_plan(rows: int, tokens: int, sizes: Sizes, strips: int, k: int, gpu: G
     if gpu.is_hopper and per_expert > _SMALL_M_PER_EXPERT and tokens > 16:
         return LARGE_M
     width = _group_tokens(tokens, per_expert)
-    if sizes.weights.is_row_major:
-        return SmallM(width, 1, 4, 1)
+    chunks, is_row_major = ceil_div(k, CHUNK), sizes.weights.is_row_major
+    if width > 16:
+        return SmallM(width, strips=4 if is_row_major else 8, warp_tiles=2, depth=1)
+    depth = min((4, 3), key=lambda each: round_up(chunks, each))  # the TMA is slow to make zeros
+    if is_row_major:
+        return SmallM(width, strips=1, warp_tiles=1, depth=depth)
 
     # If every block can have just one tile, with one or two blocks to an SM, tiles are that narrow.
     groups = min(rows, max(sizes.experts, rows // width))
     for blocks in (gpu.sms, 2 * gpu.sms)[: 1 + gpu.is_hopper]:
         across = ceil_div(strips, max(1, blocks // groups))
-        if groups <= blocks and across <= 4 and width <= 16:
-            return SmallM(width, across, min(8, 12 // across), 1)
+        if groups <= blocks and across <= 4:
+            return SmallM(width, across, warp_tiles=1, depth=depth)
     # Otherwise they are small, to end together, but outweigh their own start and end.
-    chunks = ceil_div(k, CHUNK)
-    if 2 * STRIP_ROWS * chunks * sizes.weights.chunk_bytes < _TILE_BYTES or width > 16:
-        return SmallM(width, 4, 2, 1)
-    return SmallM(width, 2, min((6, 4), key=lambda k_warps: round_up(chunks, k_warps)), 1)
+    is_short = 2 * STRIP_ROWS * chunks * sizes.weights.chunk_bytes < _TILE_BYTES
+    return SmallM(width, strips=4 if is_short else 2, warp_tiles=1, depth=depth)
 
 
 def _group_tokens(tokens: int, per_expert: int) -> int:

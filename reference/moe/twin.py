@@ -1,4 +1,7 @@
-"""y[t] = the sum over t's slots of weight * down(activation(gate(x[t])) * up(x[t]))."""
+"""y[t] = the sum over t's slots of weight * down(activation(gate(x[t])) * up(x[t])).
+
+Each projection's sum is one chain of tensor-core steps, since the experts fill the GPU among them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +16,11 @@ from .. import nvfp4
 from ..elementary import sigmoid
 from ..floats import F32, fma, round_to
 from ..formats.weights import format_of
-from ..gemm.plans import Plan as GemmPlan
 from ..gemm.twin import quantized_if_asked, result_dtype, scaled_sums
 from ..gpu import H100, Gpu
 from ..slabs import in_slabs, slabs
-from .plans import Sizes, down_plan, plan, up_plan
 from .routing import sort
+from .sizes import Sizes
 
 ACTIVATIONS = ("relu2", "silu")
 
@@ -69,18 +71,15 @@ def forward(
         return np.zeros(x.shape, dtype)
     x, experts = quantized_if_asked(x, x_recipe, x_amax, x_global_scale), _padded(experts)
     expert_ids, weights = expert_ids.reshape(-1, top_k), weights.reshape(-1, top_k).astype(F32)
-    chosen = plan(len(expert_ids), top_k, sizes, gpu=gpu)
     y = np.empty((len(expert_ids), sizes.hidden), dtype)
-    for slab in slabs(len(y), most=chosen.slab_tokens):
+    for slab in slabs(len(y), most=sizes.slab_tokens(len(y), top_k)):
         offsets, token_ids, rows = sort(expert_ids[slab], sizes.experts, first_id=experts.first_id)
         tokens = slab.start + token_ids
-        middle = _intermediate(x, tokens, experts, offsets, chosen.up, dtype)
+        middle = _intermediate(x, tokens, experts, offsets, dtype, gpu)
         middle = quantized_if_asked(
             middle, intermediate_recipe, intermediate_amax, intermediate_global_scale
         )
-        results = _project(
-            middle, np.arange(len(tokens)), experts.down, offsets, chosen.down, dtype
-        )
+        results = _project(middle, np.arange(len(tokens)), experts.down, offsets, dtype, gpu)
         add_slots = partial(_weighted_sum, results[: offsets[-1]], dtype)
         y[slab] = in_slabs(add_slots, rows.shape[:1], sizes.hidden, rows, weights[slab])
     return y.reshape(x.shape)
@@ -100,9 +99,9 @@ def grouped_up(
     gpu: Gpu = H100,
 ) -> tuple[np.ndarray | None, np.ndarray]:
     tokens = np.arange(x.shape[0]) if token_ids is None else token_ids
-    gemm, dtype = up_plan(max(1, len(tokens)), experts.sizes, gpu), result_dtype(x, dtype)
+    dtype = result_dtype(x, dtype)
     x = quantized_if_asked(x, x_recipe, x_amax, x_global_scale)
-    gate, up = (_project(x, tokens, ws, offsets, gemm, dtype) for ws in (experts.gate, experts.up))
+    gate, up = (_project(x, tokens, ws, offsets, dtype, gpu) for ws in (experts.gate, experts.up))
     return None if gate is None else round_to(gate, dtype), round_to(up, dtype)
 
 
@@ -118,9 +117,9 @@ def grouped_down(
     dtype: DTypeLike | None = None,
     gpu: Gpu = H100,
 ) -> np.ndarray:
-    gemm, dtype = down_plan(max(1, x.shape[0]), experts.sizes, gpu), result_dtype(x, dtype)
+    dtype = result_dtype(x, dtype)
     x = quantized_if_asked(x, x_recipe, x_amax, x_global_scale)
-    return round_to(_project(x, np.arange(x.shape[0]), experts.down, offsets, gemm, dtype), dtype)
+    return round_to(_project(x, np.arange(x.shape[0]), experts.down, offsets, dtype, gpu), dtype)
 
 
 def _padded(experts: Experts) -> Experts:
@@ -141,17 +140,17 @@ def _project(
     tokens: np.ndarray,
     matrices: Sequence[Any] | None,
     offsets: np.ndarray,
-    gemm: GemmPlan,
     dtype: np.dtype,
+    gpu: Gpu,
 ) -> Any:
     """float32 results by sorted row. A row without an expert is zeros."""
     if matrices is None:
         return None
-    (n, k), known_tokens = matrices[0].shape, int(np.prod(x.shape[:-1]))
+    n, known_tokens = matrices[0].shape[0], int(np.prod(x.shape[:-1]))
     results = np.zeros((len(tokens), n), F32)
     is_known = (tokens >= 0) & (tokens < known_tokens)
     for w, (first, end) in zip(matrices, pairwise(offsets), strict=True):
-        sums = partial(scaled_sums, w=w, chains=gemm.chains(k), outputs=np.arange(n), dtype=dtype)
+        sums = partial(scaled_sums, w=w, chains=1, outputs=np.arange(n), dtype=dtype, gpu=gpu)
         rows = np.arange(first, end)
         if len(known := rows[is_known[rows]]):
             results[known] = sums(x, tokens=tokens[known])
@@ -184,14 +183,14 @@ def _intermediate(
     tokens: np.ndarray,
     experts: Experts,
     offsets: np.ndarray,
-    gemm: GemmPlan,
     dtype: np.dtype,
+    gpu: Gpu,
 ) -> Any:
     def of(up: np.ndarray, gate: np.ndarray | None = None) -> np.ndarray:
         return round_to(_activate(gate, up, experts), dtype)
 
     projections = (ws for ws in (experts.up, experts.gate) if ws is not None)
-    sums = [_project(x, tokens, ws, offsets, gemm, dtype) for ws in projections]
+    sums = [_project(x, tokens, ws, offsets, dtype, gpu) for ws in projections]
     return in_slabs(of, tokens.shape, experts.sizes.intermediate, *sums)
 
 

@@ -1,12 +1,14 @@
-"""A stage gives a token the same bytes, whatever the batch and the number of SMs."""
+"""A stage or an MLP block gives a token the same bytes, whatever the batch and the SMs."""
 
 import numpy as np
 import pytest
-from helpers import on
+from helpers import A100, assert_same_bytes, gaussian, on, planned_for
 from helpers.batches import ROWS, assert_batch_invariant, rows_of
-from helpers.decode import gains
+from helpers.decode import gains, mlp_weights, quantized
 
-from metrale import decode
+from metrale import decode, runtime
+from metrale.reference import H100, Gpu
+from metrale.reference.floats import F16
 
 
 @pytest.mark.parametrize("width", [77, 576])
@@ -50,3 +52,16 @@ def test_add(device):
 
     # At this width the number of rows decides whether a thread takes one value or eight.
     assert_batch_invariant(device, added, rows_of(0, 52), rows_of(1, 52))
+
+
+def test_the_mlp_block(device):
+    """Its steps are fused into the products for few tokens, and kernels of their own for many."""
+    block = decode.Mlp(**quantized(mlp_weights(1040, 528)))
+    x = gaussian(0, 29, 1040, dtype=F16)
+    expected, block, is_twin = decode.mlp(x, block), block.to(device), device == "cpu"
+    for gpu in [runtime.current_gpu()] if is_twin else [A100, H100, Gpu(90, 2)]:
+        for count in (1, 40) if is_twin else (1, 9, 33, 1000, ROWS):
+            for seed in range(29 if count == 1 and not is_twin else 1):
+                tokens = (np.arange(count) + seed) % len(x)
+                with planned_for(gpu, device):
+                    assert_same_bytes(decode.mlp(on(device, x[tokens]), block), expected[tokens])

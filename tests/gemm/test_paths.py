@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from helpers import (
-    A100,
     any_tensor,
     assert_is_product,
     assert_same_bytes,
@@ -17,15 +16,14 @@ from helpers import (
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from metrale import gemm, nvfp4, reference
+from metrale import gemm, nvfp4
 from metrale.formats.weights.nvfp4 import Nvfp4
-from metrale.gemm import on_gpu
 from metrale.gemm.occupancy import occupancy
 from metrale.gemm.problem import Problem
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16
 from metrale.reference.formats.weights import NVFP4, UNQUANTIZED
-from metrale.reference.gemm import Decomposition, LargeM, SmallM, plan, plan_for
+from metrale.reference.gemm import LargeM, SmallM, chain_count, order, plan, plan_for
 from metrale.runtime import compiler
 
 gpus = st.builds(Gpu, st.sampled_from([80, 89, 90, 90, 120]), st.integers(1, 200))
@@ -35,23 +33,20 @@ sizes = st.integers(1, 300) | st.integers(1, 1 << 18)
 
 @settings(max_examples=300)
 @given(m=sizes, n=sizes, k=sizes, weights=formats, gpu=gpus)
-def test_a_plan_sums_each_chunk_once_within_its_limits(m, n, k, weights, gpu):
+def test_a_plan_follows_the_order_within_its_limits(m, n, k, weights, gpu):
     chosen = plan_for(weights, m, n, k, gpu)
-    assert sorted(chunk for chain in chosen.chains(k) for chunk in chain) == list(
-        range(-(-k // 64))
-    )
+    assert chosen.chains(k) == order.chains(k, chain_count(n, k))
     if isinstance(chosen, SmallM):
-        assert chosen.strips * chosen.k_warps <= 14
+        parts = chosen.splits * chosen.k_warps
+        assert chosen.warps <= 14
+        assert chosen.stages(k) * chosen.depth * 64 * parts >= k
         assert gpu.is_hopper or chosen.splits == 1
     else:
+        parts = chosen.splits * chosen.rounds
         assert gpu.is_hopper
         assert chosen.splits == 1 or chosen.splits * chosen.tiles(m, n) <= gpu.sms
         assert chosen.workspace_bytes(m, n) <= gpu.sms * 128 * 1024
-
-
-@given(n=sizes, k=sizes, weights=formats, gpu=gpus)
-def test_a_token_gets_the_same_sum_in_any_small_batch(n, k, weights, gpu):
-    assert len({plan_for(weights, m, n, k, gpu)[1:] for m in range(1, 17)}) == 1
+    assert chosen.chain_count // parts in (1, 4, chosen.chain_count)
 
 
 @given(m=st.integers(1, 16), n=st.integers(1, 1 << 14), k=st.integers(1, 1 << 14))
@@ -63,13 +58,6 @@ def test_an_sm_fits_a_block_of_the_next_launch_but_not_two_of_one(m, n, k):
     at_start, working = (-(-warps // 4) * share.registers for warps in (share.warps, chosen.warps))
     assert 256 < at_start <= 288
     assert working <= 512 - 288
-
-
-def test_the_order_of_summation_shows_in_the_bytes():
-    x, w = wild(0, 2, 4096), any_tensor(1, 64, 4096)
-    bias = revealing_bias(x, w)
-    hopper, portable = (reference.gemm.linear(x, w, bias=bias, gpu=gpu) for gpu in (H100, A100))
-    assert np.count_nonzero(hopper != portable) > 16
 
 
 def assert_kernel_equals_twin(x, w):
@@ -87,7 +75,7 @@ def assert_kernel_equals_twin(x, w):
 @given(
     m=st.integers(1, 40) | st.integers(1, 600),
     n=st.integers(1, 700),
-    blocks=st.integers(1, 70),
+    blocks=st.integers(1, 70) | st.integers(1, 300),
     sms=st.sampled_from([2, 5, 132]),
 )
 def test_kernel_equals_twin(gpu, is_nvfp4, dtype, m, n, blocks, sms):
@@ -97,49 +85,13 @@ def test_kernel_equals_twin(gpu, is_nvfp4, dtype, m, n, blocks, sms):
         assert_kernel_equals_twin(wild(0, m, k, dtype=dtype), w)
 
 
-@pytest.fixture
-def force_plan(monkeypatch):
-    def force(chosen):
-        on_gpu.prepare.cache_clear()
-        for module in (on_gpu, reference.gemm.twin):
-            monkeypatch.setattr(module, "plan_for", lambda *_: chosen)
-
-    yield force
-    on_gpu.prepare.cache_clear()
-
-
-TILES = [(tokens, 2, 1) for tokens in range(32, 257, 32)]
-TILES += [(192, 1, 1), (160, 3, 1), (192, 3, 1)]
-TILES += [(t, groups, tiles) for t in (32, 96, 128) for groups, tiles in [(1, 1), (3, 1), (2, 2)]]
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", TILES, ids=str)
-@pytest.mark.parametrize("is_nvfp4", [True, False])
-def test_each_large_m_tile_with_each_decomposition(force_plan, tile, is_nvfp4):
-    m, k = tile[0] + 5, 1040
-    # With few SMs a block runs several tiles. 523 rows leave y's tokens unaligned.
-    for n, splits, decomposition, sms in [
-        (520, 1, Decomposition.DATA_PARALLEL, 2),
-        (523, 1, Decomposition.MULTICAST, 2),
-        (264, 2, Decomposition.CLUSTER_SPLIT_K, 132),
-        (261, 5, Decomposition.WORKSPACE_SPLIT_K, 132),
-    ]:
-        force_plan(LargeM(*tile, splits, decomposition))
-        w = any_tensor(1, n, k) if is_nvfp4 else wild(1, n, k)
-        with planned_for(Gpu(90, sms), "cuda"):
-            assert_kernel_equals_twin(wild(0, m, k), w)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "chosen", [(1, 8, 8), (1, 4, 4), (3, 4, 2), (5, 2, 2), (7, 2, 1), (8, 1, 1)]
-)
-def test_each_small_m_plan(force_plan, chosen):
-    for m, tokens in [(1, 1), (3, 8), (15, 16)]:
-        force_plan(SmallM(tokens, *chosen))
-        with planned_for(H100, "cuda"):
-            assert_kernel_equals_twin(wild(0, m, 8208), any_tensor(1, 300, 8208))
+@pytest.mark.parametrize(("m", "sms"), [(700, 2), (300, 132)])
+def test_large_m_with_tokens_of_y_at_any_alignment(m, sms):
+    gpu = Gpu(90, sms)
+    assert isinstance(plan(m, 523, 1040, gpu=gpu), LargeM)
+    with planned_for(gpu, "cuda"):
+        assert_kernel_equals_twin(wild(0, m, 1040), any_tensor(1, 523, 1040))
 
 
 @pytest.mark.gpu

@@ -8,7 +8,8 @@ from metrale.gemm import small_m
 from metrale.gemm.problem import Problem
 from metrale.moe import grouped_gemm, routing, slots
 from metrale.reference.floats import BF16, F32
-from metrale.reference.moe.plans import Sizes, plan
+from metrale.reference.moe.plans import plan
+from metrale.reference.moe.sizes import Sizes
 
 
 def layer(count, hidden, intermediate, *, gated=True, stored="modelopt", **options):

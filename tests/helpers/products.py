@@ -9,13 +9,21 @@ from metrale.gemm import fusion, large_m, small_m
 from metrale.gemm.problem import Problem
 from metrale.nvfp4 import quantization, rearrange, tiles
 from metrale.reference.floats import BF16, F16, F32
-from metrale.reference.gemm import LargeM, plan_for
+from metrale.reference.gemm import Decomposition, LargeM, plan_for
 
 
 def variants(gpu):
     yield from nvfp4_variants(gpu)
     for dtype, weights in [(BF16, Nvfp4()), (F16, Nvfp4()), (F16, unquantized(BF16))]:
-        for m, n in [(1, 4096), (8, 4096), (16, 28672), (24, 1024), (32, 1024), (4096, 4096)]:
+        for m, n in [
+            (1, 4096),
+            (8, 4096),
+            (16, 28672),
+            (24, 1024),
+            (32, 1024),
+            (256, 4096),
+            (4096, 4096),
+        ]:
             yield from gemm_variants(Problem(m, n, 4096, dtype, weights, 0, gpu))
 
     fusions = [(fusion.NO_PROLOGUE, each) for each in (fusion.RESIDUAL, fusion.SWIGLU)]
@@ -32,7 +40,8 @@ def gemm_variants(problem):
     chosen = plan_for(problem.weights.twin, problem.m, problem.n, problem.k, gpu)
     if isinstance(chosen, LargeM):
         yield large_m.variant(problem, chosen)
-        yield large_m.REDUCE.variant(gpu, **problem.traits)
+        split = LargeM(32, 1, 1, 8, Decomposition.WORKSPACE_SPLIT_K, chain_count=8)
+        yield large_m.reduce_variant(problem, split)
     else:
         yield small_m.variant(problem, chosen, small_m.room(gpu, gpu))
 

@@ -170,9 +170,8 @@ def test_an_id_is_not_cut_to_32_bits(device):
 
 
 def test_slabs(device, monkeypatch):
-    monkeypatch.setattr(plans, "WORKSPACE_BYTES", 300_000)
+    monkeypatch.setattr(reference.moe.sizes, "WORKSPACE_BYTES", 300_000)
     monkeypatch.setattr(reference.moe, "plan", plans.plan.__wrapped__)
-    monkeypatch.setattr(reference.moe.twin, "plan", plans.plan.__wrapped__)
     experts, x, routing = layer(9, 208, 112), gaussian(0, 155, 208), choices(0, 155, 4, 9)
     chosen = moe.plan(155, 4, experts)
     assert chosen.slab_tokens < 155

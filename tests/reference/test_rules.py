@@ -107,7 +107,9 @@ def test_a_cache_and_its_attention_use_only_their_gpus_rule(rules_used, bits, ar
     assert rules_used == {AMPERE}
 
 
-@pytest.mark.parametrize("operation", ["fp8kv.attend"])
+@pytest.mark.parametrize(
+    "operation", ["fp8kv.attend", "gemm.linear", "moe.forward", "moe.grouped_up", "decode.mlp"]
+)
 def test_an_operation_uses_only_its_gpus_rule(rules_used, operation):
     with runtime.assume(TRUE_A100):
         Case(operation, 1, plain=True, values="gaussian").expected()

@@ -4,8 +4,8 @@
 //   ALIGNMENT            of its tiles in shared memory
 //   IS_LIBRARY_OWNED     whether no running kernel can be writing the bytes, so they may be loaded before pdl_wait
 //   tma_coordinates      of one chunk of the rows from `row` on, for the large-M mainloop
-//   for_each_tma_load    calls use(coordinates, first chunk) for a small-M stage: CHUNKS chunks of some strips
-//   cp_async_strips      a warp's load of the same stage where there is no TMA
+//   for_each_tma_load    calls use(coordinates, offset in chunks) to load CHUNKS chunks of some strips, for small M
+//   cp_async_strips      a warp's load of the same where there is no TMA
 #pragma once
 #include "ptx/cp_async.cuh"
 #include "ptx/mma.cuh"
@@ -33,33 +33,33 @@ struct RowMajor {
 
   // Where rows are whole chunks, the descriptor has a plane for each, and one load is enough. That matters, since a
   // producer warp competes with the consumers for issue slots.
-  template <int CHUNKS, class Use> static DEVICE void for_each_load_of_rows(int row, int stage, int columns, Use use) {
-    if (columns % CHUNK == 0) return use({0, row, stage * CHUNKS}, 0);
+  template <int CHUNKS, class Use> static DEVICE void for_each_load_of_rows(int row, int first, int columns, Use use) {
+    if (columns % CHUNK == 0) return use({0, row, first}, 0);
 #pragma unroll 1
-    for (int chunk = 0; chunk < CHUNKS; chunk++) use(tma_coordinates(row, stage * CHUNKS + chunk), chunk);
+    for (int chunk = 0; chunk < CHUNKS; chunk++) use(tma_coordinates(row, first + chunk), chunk);
   }
 
-  template <int CHUNKS, class Use> static DEVICE void for_each_tma_load(int strip, int stage, int columns, Use use) {
-    for_each_load_of_rows<CHUNKS>(strip * STRIP_ROWS, stage, columns, use);
+  template <int CHUNKS, class Use> static DEVICE void for_each_tma_load(int strip, int first, int columns, Use use) {
+    for_each_load_of_rows<CHUNKS>(strip * STRIP_ROWS, first, columns, use);
   }
 
-  // Eight lanes copy a stage's chunks of one row to row `place`, or zeros if `row` is negative.
+  // Eight lanes copy one row's chunks from `first` on to row `place`, or zeros if `row` is negative.
   template <class Chunk, int CHUNKS>
-  static DEVICE void cp_async_row(Chunk (&chunks)[CHUNKS], int place, const Matrix& from, int row, int stage) {
+  static DEVICE void cp_async_row(Chunk (&chunks)[CHUNKS], int place, const Matrix& from, int row, int first) {
     const int piece = lane_id() % 8, row_bytes = from.columns * sizeof(u16);
     const u8* source = from.bytes + i64(max(row, 0)) * row_bytes;
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk++) {
-      const int byte = (stage * CHUNKS + chunk) * CHUNK_BYTES + piece * 16;
+      const int byte = (first + chunk) * CHUNK_BYTES + piece * 16;
       const u32 address = shared_address(chunks) + chunk * int(sizeof(Chunk)) + swizzled_offset(place, piece);
       cp_async_16(address, source, byte, byte < row_bytes && row >= 0);
     }
   }
 
   template <class Chunk, int CHUNKS>
-  static DEVICE void cp_async_strips(Chunk (&chunks)[CHUNKS], const Matrix& from, int first, int strips, int stage) {
-    const int first_row = first * STRIP_ROWS, rows = min(strips * STRIP_ROWS, from.rows - first_row);
-    for (int row = lane_id() / 8; row < rows; row += WARP / 8) cp_async_row(chunks, row, from, first_row + row, stage);
+  static DEVICE void cp_async_strips(Chunk (&chunks)[CHUNKS], const Matrix& from, int strip, int strips, int first) {
+    const int first_row = strip * STRIP_ROWS, rows = min(strips * STRIP_ROWS, from.rows - first_row);
+    for (int row = lane_id() / 8; row < rows; row += WARP / 8) cp_async_row(chunks, row, from, first_row + row, first);
   }
 };
 
@@ -71,21 +71,21 @@ struct Packed {
 
   static DEVICE int3 tma_coordinates(int row, int chunk) { return {0, int(u32(row) / STRIP_ROWS), chunk}; }
 
-  template <int CHUNKS, class Use> static DEVICE void for_each_tma_load(int strip, int stage, int, Use use) {
-    use({0, strip, stage * CHUNKS}, 0);
+  template <int CHUNKS, class Use> static DEVICE void for_each_tma_load(int strip, int first, int, Use use) {
+    use({0, strip, first}, 0);
   }
 
   template <class Chunk, int CHUNKS>
-  static DEVICE void cp_async_strips(Chunk (&chunks)[CHUNKS], const Matrix& from, int first, int strips, int stage) {
+  static DEVICE void cp_async_strips(Chunk (&chunks)[CHUNKS], const Matrix& from, int strip, int strips, int first) {
     constexpr int BYTES = sizeof(chunks[0][0]);
     const int row_chunks = ceil_div(from.columns, CHUNK);
-    for (int strip = 0; strip < strips; strip++) {
-      const u8* source = from.bytes + (i64(first + strip) * row_chunks + stage * CHUNKS) * BYTES;
+    for (int i = 0; i < strips; i++) {
+      const u8* source = from.bytes + (i64(strip + i) * row_chunks + first) * BYTES;
 #pragma unroll
       for (u32 byte = lane_id() * 16; byte < CHUNKS * BYTES; byte += WARP * 16) {
         const int chunk = byte / BYTES;
-        const u32 place = shared_address(chunks[chunk][strip]) + byte % BYTES;
-        cp_async_16(place, source, byte, stage * CHUNKS + chunk < row_chunks);
+        const u32 place = shared_address(chunks[chunk][i]) + byte % BYTES;
+        cp_async_16(place, source, byte, first + chunk < row_chunks);
       }
     }
   }

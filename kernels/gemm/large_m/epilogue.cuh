@@ -7,7 +7,7 @@
 #if HOPPER
 namespace metrale::gemm {
 
-struct EpilogueBarriers { Mbarrier staging_full, staging_empty, inbox_full; };
+struct EpilogueBarriers { Mbarrier staging_full, staging_empty, inbox_full[2]; };
 
 template <class Mainloop> struct LargeMEpilogue {
   using Half = typename Mainloop::Half;
@@ -18,7 +18,8 @@ template <class Mainloop> struct LargeMEpilogue {
   static constexpr int PITCH = ROWS + 8;  // the padding spreads tokens over the banks
 
   // With CLUSTER_SPLIT_K, the peer's sums for this block's tokens. Staging then uses the idle pipeline's memory.
-  using Inbox = float4[TOKEN_TILES / 2][WARP_TILES][CONSUMER_THREADS];
+  static constexpr int ROUNDS = Mainloop::ROUNDS, HALF = TOKEN_TILES / 2;
+  using Inbox = float4[ROUNDS][Mainloop::WARPS][HALF][WARP_TILES][WARP];
 
   const Problem<Half>& p;
   EpilogueBarriers& barriers;
@@ -26,15 +27,16 @@ template <class Mainloop> struct LargeMEpilogue {
   Inbox& inbox;
   int split;
   u32 phase = 0;
+  float4 first_part[HALF][WARP_TILES];  // of two rounds, for this block's tokens
 
   DEVICE void init() {
     barriers.staging_full.init(CONSUMER_THREADS);
     barriers.staging_empty.init(STORERS);
-    barriers.inbox_full.init(1);
+    for (int round = 0; round < ROUNDS; round++) barriers.inbox_full[round].init(1);
   }
 
   DEVICE void start() {
-    if (threadIdx.x == 0) barriers.inbox_full.arrive_expect_tx(sizeof(Inbox));
+    if (threadIdx.x < ROUNDS) barriers.inbox_full[threadIdx.x].arrive_expect_tx(sizeof(inbox[0]));
   }
 
   // Lane i loads for the warp's row i.
@@ -42,15 +44,37 @@ template <class Mainloop> struct LargeMEpilogue {
     return p.output.load(min(tile.first_row + warp * WARP_ROWS + lane_id(), p.rows - 1));
   }
 
+  // A warp's own columns of the staging are free from when the tile before is stored, and have room for half its sums.
+  struct Spill {
+    static constexpr int FRAGMENTS = Mainloop::SPILLED, PIECES = WARP_ROWS / 8;
+    static_assert(FRAGMENTS <= HALF * WARP_TILES, "the staging has too little room");
+    Mbarrier& empty;
+    u32 phase, address;
+
+    DEVICE void acquire() const { empty.wait(phase); }
+    DEVICE float4* at(int i) const { return &in_shared<float4>(address + i * (WARP / PIECES) * PITCH * sizeof(Half)); }
+  };
+
+  DEVICE Spill spill(int warp) const {
+    const int token = lane_id() % (WARP / Spill::PIECES), piece = lane_id() / (WARP / Spill::PIECES);
+    return {barriers.staging_empty, phase ^ 1, shared_address(staging + token * PITCH + warp * WARP_ROWS + piece * 8)};
+  }
+
+  DEVICE void take_first_part(const Sums& sums, int warp) {
+    split ? swap_first_part<1>(sums, warp) : swap_first_part<0>(sums, warp);
+  }
+
   DEVICE void finish(Sums& sums, LoadedTerms loaded, LargeMTile tile, bool is_last, int warp) {
-    if (p.decomposition == WORKSPACE_SPLIT_K) return store_partials(sums, tile, warp);
+    constexpr bool MAY_SPLIT = Mainloop::SPILLED == 0;
+    if (MAY_SPLIT && ROUNDS == 1 && p.decomposition == WORKSPACE_SPLIT_K) return store_partials(sums, tile, warp);
     const RowTerms terms = p.output.terms(loaded, Mainloop::Weights::SHRINK);
-    if (p.decomposition == CLUSTER_SPLIT_K) {
+    if (ROUNDS > 1 || (MAY_SPLIT && p.decomposition == CLUSTER_SPLIT_K)) {
       split ? add_peer<1>(sums, terms, warp) : add_peer<0>(sums, terms, warp);
       tile.first_token += split * (Mainloop::TOKENS / 2);
       tile.tokens = min(tile.tokens - split * (Mainloop::TOKENS / 2), Mainloop::TOKENS / 2);
     } else {
       barriers.staging_empty.wait(phase ^= 1);
+      if (Mainloop::SPILLED) __syncwarp();
       stage_results<0, TOKEN_TILES>(sums, terms, warp);
     }
     if (!is_last) return barriers.staging_full.arrive();
@@ -67,13 +91,11 @@ template <class Mainloop> struct LargeMEpilogue {
     }
   }
 
-  DEVICE static float4 as_vector(const float (&sum)[4]) { return {sum[0], sum[1], sum[2], sum[3]}; }
-
   DEVICE void store_partials(const Sums& sums, const LargeMTile& tile, int warp) {
     const Partials partials(p.tokens, p.rows);
     const int row_tile = tile.first_row / TILE_ROWS + warp * WARP_TILES;
     const u32 index = partials.index(split, tile.first_token / MMA_COLUMNS, row_tile);
-    float4* first = reinterpret_cast<float4*>(p.workspace) + index;
+    float4* first = p.workspace + index;
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; t++)
 #pragma unroll
@@ -82,25 +104,44 @@ template <class Mainloop> struct LargeMEpilogue {
           first[(t * partials.row_tiles + i) * WARP] = as_vector(sums[i][t]);
   }
 
+  // The peer's half travels during the second round, from where that round's will arrive. Sending it from the
+  // registers would hold up the tensor cores.
+  template <int SPLIT> DEVICE void swap_first_part(const Sums& sums, int warp) {
+#pragma unroll
+    for (int t = 0; t < HALF; t++)
+#pragma unroll
+      for (int i = 0; i < WARP_TILES; i++) {
+        inbox[1][warp][t][i][lane_id()] = as_vector(sums[i][(1 - SPLIT) * HALF + t]);
+        first_part[t][i] = as_vector(sums[i][SPLIT * HALF + t]);
+      }
+    fence_proxy_async();
+    __syncwarp();
+    if (elect_one()) copy_async_to_rank(1 - SPLIT, inbox[0][warp], inbox[1][warp], barriers.inbox_full[0]);
+  }
+
   // Each thread swaps half of its sums with the same thread of the other block.
   template <int SPLIT> DEVICE void add_peer(Sums& sums, RowTerms terms, int warp) {
-    constexpr int HALF = TOKEN_TILES / 2;
+    constexpr int LAST = ROUNDS - 1;
+    if (ROUNDS > 1) barriers.inbox_full[0].wait(0);  // so the peer's first part has left
 #pragma unroll
     for (int t = 0; t < HALF; t++)
 #pragma unroll
       for (int i = 0; i < WARP_TILES; i++) {
         const float4 theirs = as_vector(sums[i][(1 - SPLIT) * HALF + t]);
-        st_async_to_rank(1 - SPLIT, &inbox[t][i][threadIdx.x], theirs, barriers.inbox_full);
+        st_async_to_rank(1 - SPLIT, &inbox[LAST][warp][t][i][lane_id()], theirs, barriers.inbox_full[LAST]);
       }
     named_barrier_sync(1, CONSUMER_THREADS);  // all warps have left the mainloop
-    barriers.inbox_full.wait(0);
+    barriers.inbox_full[LAST].wait(0);
 #pragma unroll
     for (int t = 0; t < HALF; t++)
 #pragma unroll
       for (int i = 0; i < WARP_TILES; i++) {
-        const float4 other = inbox[t][i][threadIdx.x];
         float(&sum)[4] = sums[i][SPLIT * HALF + t];
-        sum[0] += other.x, sum[1] += other.y, sum[2] += other.z, sum[3] += other.w;
+        const auto part = [&](int number) {
+          if (number / ROUNDS != SPLIT) return inbox[number % ROUNDS][warp][t][i][lane_id()];
+          return number % ROUNDS == LAST ? as_vector(sum) : first_part[t][i];
+        };
+        assign(sum, add_parts<2 * ROUNDS, Mainloop::PART_CHAINS>(part));
       }
     stage_results<SPLIT * HALF, HALF>(sums, terms, warp);
   }

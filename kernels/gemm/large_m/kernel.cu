@@ -1,7 +1,7 @@
 // y = x * w^T for large M, on Hopper. mainloop.cuh states the warps' roles and the pipeline.
 //
 // Shapes: x [tokens][columns], w [rows][columns], y [tokens][rows].
-// Traits: the mainloop's, BLOCKS_PER_SM, and the host's BARRIER_BYTES and STAGING_BYTES.
+// Traits: the mainloop's, and the host's BARRIER_BYTES and EPILOGUE_BYTES.
 // Grid: (split of K or block of a multicast pair, persistent block), as the Problem's Decomposition says.
 // Barriers: the pipeline, the EpilogueBarriers, and named barrier 1 among the consumers.
 #pragma once
@@ -71,21 +71,28 @@ __global__ void __launch_bounds__(LargeMMainloop<Traits>::THREADS, Traits::BLOCK
   using Half = typename Traits::Element;
   using Mainloop = LargeMMainloop<Traits>;
   using Epilogue = LargeMEpilogue<Mainloop>;
+  constexpr int CHAINS = Mainloop::ROUNDS * Mainloop::PART_CHAINS;  // of this block
   static_assert(sizeof(LargeMBarriers) == Traits::BARRIER_BYTES, "the host counts other bytes");
-  static_assert(Mainloop::TOKENS * Epilogue::PITCH * sizeof(Half) == Traits::STAGING_BYTES &&
-                sizeof(typename Epilogue::Inbox) <= Traits::STAGING_BYTES, "the host counts other bytes");
+  static_assert(Mainloop::TOKENS * Epilogue::PITCH * sizeof(Half) <= Traits::EPILOGUE_BYTES &&
+                sizeof(typename Epilogue::Inbox) <= Traits::EPILOGUE_BYTES, "the host counts too few bytes");
   extern __shared__ LargeMBarriers barriers[];
   auto* stages = reinterpret_cast<typename Mainloop::Stage*>(barriers + 1);
   const Problem<Half> p = params.problem;  // a copy, which the compiler need not read again after each store
   const bool multicasts = p.decomposition == MULTICAST, splits_in_cluster = p.decomposition == CLUSTER_SPLIT_K;
-  const u32 split = multicasts ? 0 : blockIdx.x, chunks = ceil_div(u32(p.columns), CHUNK);
-  const LargeMSettings settings = {params.stages, int(chunks * split / p.splits), int(chunks * (split + 1) / p.splits),
+  const int split = multicasts ? 0 : blockIdx.x, first_chunk = split * CHAINS * p.chain_chunks;
+  // A chain past the end of K runs over one chunk of zeros.
+  const int inside = int(ceil_div(u32(p.columns), CHUNK)) - first_chunk;
+  int end_chunk = first_chunk;
+#pragma unroll
+  for (int chain = 0; chain < CHAINS; chain++)
+    end_chunk += max(1, min(inside - chain * p.chain_chunks, p.chain_chunks));
+  const LargeMSettings settings = {params.stages, first_chunk, end_chunk, p.chain_chunks,
                                    bool(params.reads_weights_once), multicasts || splits_in_cluster, multicasts};
 
   auto* staging = reinterpret_cast<Half*>(splits_in_cluster ? stages : stages + params.stages);
   auto& inbox = *reinterpret_cast<typename Epilogue::Inbox*>(stages + params.stages);
   const LargeMTileScheduler<Mainloop> scheduler = {params.tma, p, params.band, blockIdx.y, gridDim.y, blockIdx.x};
-  const Epilogue epilogue = {p, barriers->epilogue, staging, inbox, int(split)};
+  const Epilogue epilogue = {p, barriers->epilogue, staging, inbox, split};
   Mainloop{barriers->pipeline, stages, settings}.run(scheduler, epilogue);
 }
 

@@ -2,18 +2,23 @@
 // the columns, so a decoded weight serves up to 256 tokens. A persistent block takes one output tile after another.
 //
 // Traits: Element, Weights (a weight format), and a tile of TOKENS by WARPGROUPS x 4 warps x WARP_TILES x 16 rows.
+// A block makes ROUNDS parts of a tile's sums, each of PART_CHAINS chains (gemm/order.cuh). With BLOCKS_PER_SM, a
+// consumer thread has REGISTERS, for its sums and for IN_FLIGHT steps. If the chains' running total does not fit too,
+// its last SPILLED fragments of four are in the epilogue's memory.
 // Warps: the consumer warpgroups multiply. In one more warpgroup, warp 0 loads weights and warp 1 loads x, and warps 2
 // and 3 are the epilogue's. With GATHERS_X, warps 1 to 3 all gather x.
-// Barriers: a pipeline whose stage is one chunk, or 64 columns, of both operands.
+// Barriers: a pipeline whose stage is one chunk, or 64 columns, of both operands; named barrier 2 to stagger chains.
 //
 // A tile scheduler has next(tile), and x_of(tile) and weights_of(tile) for its TMA loads. Every thread asks for its
 // first tile before pdl_wait, so a scheduler that reads earlier kernels' results must wait itself. With VARIES_WIDTH,
 // tiles of fewer tokens use narrower instructions. With GATHERS_X, x_row(tile, token) names any row of its `x`.
 //
 // An epilogue has load(tile, warp), which comes before a tile's sums, and finish(...) after them. Its init() and
-// start() frame the barrier that opens the block, and its two warps run store_tiles(scheduler, tile).
+// start() frame the barrier that opens the block, and its two warps run store_tiles(scheduler, tile). With SPILLED it
+// has spill(warp), and for two rounds it has take_first_part(sums, warp).
 #pragma once
 #include "formats/weights/interface.cuh"
+#include "gemm/order.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/pdl.cuh"
 #include "ptx/pipeline.cuh"
@@ -40,7 +45,7 @@ struct TmaLoad {
 
 // What is the same for all tiles of a block.
 struct LargeMSettings {
-  int stages, first_chunk, end_chunk;
+  int stages, first_chunk, end_chunk, chain_chunks;
   // Only then do they carry a cache hint. An SM takes in about 70 bytes a nanosecond from L2, and less with a hint on
   // data that others read too.
   bool reads_weights_once;
@@ -55,6 +60,7 @@ template <class Traits> struct LargeMMainloop {
   static constexpr int WARPGROUPS = Traits::WARPGROUPS, WARPS = WARPGROUPS * WARPGROUP_WARPS;
   static constexpr int CONSUMER_THREADS = WARPS * WARP, THREADS = CONSUMER_THREADS + WARPGROUP_THREADS;
   static constexpr int WARP_ROWS = WARP_TILES * TILE_ROWS, ROWS = WARPS * WARP_ROWS;
+  static constexpr int PART_CHAINS = Traits::PART_CHAINS, ROUNDS = Traits::ROUNDS, SPILLED = Traits::SPILLED;
   static constexpr int WIDTH_STEP = 16;
   static constexpr int EARLY_CHUNKS = 512 / ROWS + 1;  // before pdl_wait; more would delay the kernel that is ending
   template <int TILES> using Sums = float[WARP_TILES][TILES][4];
@@ -84,13 +90,13 @@ template <class Traits> struct LargeMMainloop {
     epilogue.start();
     if (!has_tile) return pdl_wait();
 
-    constexpr bool NEEDS_REGISTERS = TOKENS * WARP_TILES > 128 && WARPGROUPS > 1;
-    static_assert(!NEEDS_REGISTERS || WARPGROUPS <= 3, "the sums do not fit in registers");
+    constexpr int EVEN_SHARE = 512 / (WARPGROUPS + 1) / Traits::BLOCKS_PER_SM / 8 * 8;
+    constexpr bool NEEDS_REGISTERS = Traits::REGISTERS > EVEN_SHARE;
     if (warp < WARPS) {
-      if constexpr (NEEDS_REGISTERS) setmaxnreg_inc<WARPGROUPS == 3 ? 152 : 224>();
+      if constexpr (NEEDS_REGISTERS) setmaxnreg_inc<Traits::REGISTERS>();
       consume(scheduler, epilogue, tile, warp);
     } else {
-      if constexpr (NEEDS_REGISTERS) setmaxnreg_dec<56>();
+      if constexpr (NEEDS_REGISTERS) setmaxnreg_dec<EVEN_SHARE - WARPGROUPS * (Traits::REGISTERS - EVEN_SHARE)>();
       if (warp == WARPS) load_weights(scheduler, tile);
       else if constexpr (Scheduler::GATHERS_X) gather_x(scheduler, tile, warp - WARPS - 1);
       else if (warp >= WARPS + 2) epilogue.store_tiles(scheduler, tile);
@@ -194,39 +200,59 @@ template <class Traits> struct LargeMMainloop {
       const LargeMTile current = tile;
       const auto loaded = epilogue.load(current, warp);
       with_width<Scheduler::VARIES_WIDTH ? WIDTH_STEP : TOKENS>(current.tokens, [&](auto& sums) {
-        multiply<Scheduler::VARIES_WIDTH ? 1 : 2>(sums, lane, at);
+        int spare = settings.end_chunk - settings.first_chunk - ROUNDS * PART_CHAINS;  // beyond one for each chain
+        const auto run_chain = [&] {
+          const int chunks = 1 + (ROUNDS * PART_CHAINS == 1 ? spare : min(spare, settings.chain_chunks - 1));
+          multiply<Scheduler::VARIES_WIDTH ? 1 : Traits::IN_FLIGHT>(sums, lane, at, chunks, warp);
+          spare -= chunks - 1;
+        };
+#pragma unroll 1
+        for (int round = 1;; round++) {
+          if constexpr (SPILLED) make_part<PART_CHAINS>(sums, epilogue.spill(warp), run_chain);
+          else make_part<PART_CHAINS>(sums, NoSpill{}, run_chain);
+          if (round == ROUNDS) break;
+          if constexpr (ROUNDS > 1) epilogue.take_first_part(sums, warp);
+        }
         is_last = !scheduler.next(tile);
         epilogue.finish(sums, loaded, current, is_last, warp);
       });
     }
   }
 
-  // Calls use(zeroed sums) for the first width from WIDTH on that holds the tokens.
+  // Calls use(sums) for the first width from WIDTH on that holds the tokens.
   template <int WIDTH, class Use> DEVICE static void with_width(int tokens, Use use) {
     if constexpr (!is_wgmma_width(WIDTH)) {
       with_width<WIDTH + WIDTH_STEP>(tokens, use);
     } else if (WIDTH == TOKENS || tokens <= WIDTH) {
-      Sums<WIDTH / MMA_COLUMNS> sums = {};
+      Sums<WIDTH / MMA_COLUMNS> sums = {};  // or the compiler keeps the tile before's
       use(sums);
     } else if constexpr (WIDTH < TOKENS) {
       with_width<WIDTH + WIDTH_STEP>(tokens, use);
     }
   }
 
+  // Overwrites the sums with those of a chain of `chunks`, at least one.
   // IN_FLIGHT steps run while the next is decoded into registers of its own. The compiler reserves
   // those registers in every copy of this loop at once, so several widths can afford only one.
   template <int IN_FLIGHT, int TILES>
-  DEVICE void multiply(Sums<TILES>& sums, const typename Weights::Lane& lane, PipelineState& at) {
+  DEVICE void multiply(Sums<TILES>& sums, const typename Weights::Lane& lane, PipelineState& at, int chunks, int warp) {
     // A branch among the wgmmas would make the compiler wait for each one, so the release is predicated.
     const u32 empty = map_shared_rank(pipeline.empty, settings.multicasts ? lane_id() % 2 : cluster_rank());
     const bool reports = opaque(lane_id() <= settings.multicasts);
     const auto release = [&](int stage) {
       cluster_mbarrier_arrive_if(reports && stage >= 0, empty + stage * sizeof(Mbarrier));
     };
+    // The second warpgroup saves two chunks for while the first adds its chain to the total. That gains 1.5% with wide
+    // tiles, and loses with narrow ones. The chain must outlast the pipeline, or the first could arrive twice.
+    constexpr bool STAGGERS = PART_CHAINS > 1 && WARPGROUPS == 2 && TOKENS > 128;
+    const bool staggers = chunks > settings.stages && settings.stages > 2;
+    const int waits_at = staggers && warp >= WARPGROUP_WARPS ? 2 : 0;
     int previous_stage = -1;
     pin(sums);
+    __builtin_assume(chunks > 0);
 #pragma unroll 1
-    for (int left = settings.end_chunk - settings.first_chunk; left; left--, at.advance(settings.stages)) {
+    for (int left = chunks; left; left--, at.advance(settings.stages)) {
+      if (STAGGERS) named_barrier_sync_if(left == waits_at, 2, CONSUMER_THREADS);
       pipeline.wait_full(at);
       const u64 x = k_major_descriptor(shared_address(stages[at.stage].x));
       Weights weights[WARP_TILES];
@@ -241,13 +267,14 @@ template <class Traits> struct LargeMMainloop {
         pin(a);
         wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < WARP_TILES; i++) wgmma_rs<Half>(sums[i], a[i], x + 2 * step);
+        for (int i = 0; i < WARP_TILES; i++) wgmma_rs<Half>(sums[i], a[i], x + 2 * step, step || previous_stage >= 0);
         wgmma_commit();
         wgmma_wait<IN_FLIGHT>();
         if (step == IN_FLIGHT - 1) release(previous_stage);
       }
       previous_stage = at.stage;
     }
+    if (STAGGERS) named_barrier_arrive_if(staggers && warp < WARPGROUP_WARPS, 2, CONSUMER_THREADS);
     wgmma_wait<0>();
     pin(sums);
     release(previous_stage);

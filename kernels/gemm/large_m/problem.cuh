@@ -15,8 +15,8 @@ enum Decomposition : int {
 
 template <class Half> struct Problem {
   Output<Half> output;
-  Vector<float, 4>* workspace;
-  int tokens, rows, columns, splits;
+  float4* workspace;
+  int tokens, rows, columns, chain_chunks;
   Decomposition decomposition;
 };
 

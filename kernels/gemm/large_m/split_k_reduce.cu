@@ -1,10 +1,12 @@
-// Adds the partial sums that the large-M GEMM left in its split-K workspace, in the splits' order, and finishes y.
+// Adds the parts (gemm/order.cuh) that the large-M GEMM left in its split-K workspace, and finishes y.
 //
-// Shapes: y [tokens][rows] of Traits::Element. Traits::Weights is the GEMM's weight format.
+// Shapes: y [tokens][rows] of Traits::Element. Traits::Weights is the GEMM's weight format, and it has made
+// SPLITS parts of PART_CHAINS chains.
 // Grid: a warp for each tile of 16 rows by 8 tokens. No barriers.
 #pragma once
 #include "formats/weights/interface.cuh"
 #include "gemm/large_m/problem.cuh"
+#include "gemm/order.cuh"
 #include "ptx/pdl.cuh"
 
 namespace metrale::gemm {
@@ -12,7 +14,7 @@ namespace metrale::gemm {
 template <class Traits> __global__ void gemm_split_k_reduce(const Problem<typename Traits::Element> problem) {
   using Half = typename Traits::Element;
   const Output<Half>& output = problem.output;
-  const int tokens = problem.tokens, rows = problem.rows, splits = problem.splits;
+  const int tokens = problem.tokens, rows = problem.rows;
   const Partials partials(tokens, rows);
   const u32 tile = thread_in_grid() / WARP;
   const u32 token_tile = tile / partials.row_tiles, row_tile = tile % partials.row_tiles;
@@ -22,17 +24,11 @@ template <class Traits> __global__ void gemm_split_k_reduce(const Problem<typena
   if (token >= tokens) return;
 
   const LoadedTerms loaded[2] = {output.load(min(row, rows - 1)), output.load(min(row + 8, rows - 1))};
-  float totals[4] = {-0.f, -0.f, -0.f, -0.f};
-  constexpr int AT_ONCE = 8;
-  for (int first = 0; first < splits; first += AT_ONCE) {
-    Vector<float, 4> parts[AT_ONCE];
+  float4 parts[Traits::SPLITS];
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; i++)
-      if (first + i < splits) parts[i] = problem.workspace[partials.index(first + i, token_tile, row_tile)];
-#pragma unroll
-    for (int i = 0; i < AT_ONCE * 4; i++)
-      if (first + i / 4 < splits) totals[i % 4] += parts[i / 4].at[i % 4];
-  }
+  for (int i = 0; i < Traits::SPLITS; i++) parts[i] = problem.workspace[partials.index(i, token_tile, row_tile)];
+  float totals[4];
+  assign(totals, add_parts<Traits::SPLITS, Traits::PART_CHAINS>([&](int i) { return parts[i]; }));
 #pragma unroll
   for (int i = 0; i < 4; i++) {
     const int y_row = row + i / 2 * 8, y_token = token + i % 2;

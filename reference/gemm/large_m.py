@@ -1,0 +1,165 @@
+"""The plans of kernels/gemm/large_m."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+from ..formats.weights.interface import CHUNK
+from ..gpu import Gpu, ceil_div
+from . import order
+from .estimates import X_CHUNK_BYTES, Shape, overlapped
+from .order import GROUP_CHAINS
+
+_MOST_TOKENS = {(2, 1): 256, (1, 1): 192, (3, 1): 192, (2, 2): 128}
+"""By warpgroups and warp_tiles."""
+_WIDTHS = (32, 64, 96, 128, 160, 176, 192, 224, 256)
+_MOST_INBOX_BYTES = 96 * 1024
+
+_LANE_REGISTERS = 512  # that a warp of each warpgroup share, for each lane
+_PRODUCER_REGISTERS, _LEAST_PRODUCER_REGISTERS = 56, 32
+_STEP_REGISTERS = 8  # for each of a warp's tiles: those of a step in flight, and of its decoding
+
+
+class Decomposition(IntEnum):
+    """As in kernels/gemm/large_m/problem.cuh."""
+
+    DATA_PARALLEL = 0
+    MULTICAST = 1
+    CLUSTER_SPLIT_K = 2
+    WORKSPACE_SPLIT_K = 3
+
+
+class Registers(NamedTuple):
+    """How a consumer thread holds its sums."""
+
+    allotted: int
+    blocks_per_sm: int
+    """That the registers leave room for."""
+    steps_in_flight: int
+    spilled: int
+    """The fragments of four sums of a running total that are in shared memory."""
+
+
+class LargeM(NamedTuple):
+    """A block takes tiles of `tokens` by `rows`, and one `splits`-th of their `chain_count` chains."""
+
+    tokens: int
+    warpgroups: int
+    warp_tiles: int
+    splits: int = 1
+    decomposition: Decomposition = Decomposition.DATA_PARALLEL
+    chain_count: int = 1
+
+    def chains(self, k: int) -> list[range]:
+        return order.chains(k, self.chain_count)
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.warpgroups * self.warp_tiles
+
+    @property
+    def threads(self) -> int:
+        """With the producers' warpgroup."""
+        return 128 * (self.warpgroups + 1)
+
+    @property
+    def sums(self) -> int:
+        """Of a consumer thread."""
+        return self.tokens * self.warp_tiles // 2
+
+    @property
+    def rounds(self) -> int:
+        """The parts that a block makes in turn: two, if a pair shares four chains or four groups."""
+        is_paired = self.decomposition == Decomposition.CLUSTER_SPLIT_K
+        return 2 if is_paired and self.chain_count in (GROUP_CHAINS, 4 * GROUP_CHAINS) else 1
+
+    @property
+    def part_chains(self) -> int:
+        return self.chain_count // (self.splits * self.rounds)
+
+    @property
+    def registers(self) -> Registers:
+        totals = (self.part_chains > 1) + (self.part_chains > GROUP_CHAINS)
+        held = self.sums * (1 + totals) + self.sums // 2 * (self.rounds - 1)
+        needed = held + 24 + 2 * _STEP_REGISTERS * self.warp_tiles
+        is_small = self.warp_tiles == 1 and self.warpgroups <= 2
+        may_share = is_small and self.tokens * self.warpgroups <= 128
+        for blocks in (2, 1) if may_share else (1,):
+            even = _LANE_REGISTERS // blocks // (self.warpgroups + 1) // 8 * 8
+            usual, most = (
+                min(even + (even - producers) // self.warpgroups // 8 * 8, 256)
+                for producers in (_PRODUCER_REGISTERS, _LEAST_PRODUCER_REGISTERS)
+            )
+            if needed <= most:
+                allotted = (
+                    even
+                    if needed + 8 <= even and self.sums <= 64
+                    else usual
+                    if needed <= usual
+                    else most
+                )
+                return Registers(allotted, blocks, 2, 0)
+        lacking = needed - _STEP_REGISTERS * self.warp_tiles - most
+        return Registers(most, 1, 1, ceil_div(max(0, lacking), 4))
+
+    @property
+    def fits(self) -> bool:
+        """The staging has room for half a running total, but a split has other uses for it."""
+        may_spill = self.splits == 1 and self.part_chains > 1
+        is_inbox_small = self.rounds == 1 or self.tokens * self.rows * 4 <= _MOST_INBOX_BYTES
+        return is_inbox_small and self.registers.spilled <= may_spill * self.sums // 8
+
+    def tiles(self, m: int, n: int) -> int:
+        return ceil_div(m, self.tokens) * ceil_div(n, self.rows)
+
+    def workspace_bytes(self, m: int, n: int) -> int:
+        if self.decomposition != Decomposition.WORKSPACE_SPLIT_K:
+            return 0
+        return self.splits * ceil_div(m, 8) * 8 * ceil_div(n, 16) * 16 * 4
+
+    def estimate_ns(self, shape: Shape, gpu: Gpu) -> int:
+        waves = ceil_div(self.tiles(shape.tokens, shape.rows) * self.splits, gpu.sms)
+        chains = self.chain_count // self.splits
+        columns = min(shape.columns, chains * order.chain_columns(shape.columns, self.chain_count))
+        chunks = waves * ceil_div(columns, CHUNK)
+        tensor_ns = C[0] + self.tokens
+        decode_ns = shape.weights.large_m_chunk_ns(self.tokens)
+        multiply = chunks * max(self.warpgroups * self.warp_tiles * max(tensor_ns, decode_ns), C[1])
+        # Weights come from further away than x, which stays in L2.
+        weight_bytes = self.rows * shape.weights.chunk_bytes
+        copy = chunks * (self.tokens * X_CHUNK_BYTES * 4 + weight_bytes * 5) // C[2]
+        addition = self.warpgroups * (self.sums * C[3] + self.registers.spilled * C[4]) // 10
+        epilogue = self.tokens * self.rows // C[5]
+        if self.decomposition == Decomposition.CLUSTER_SPLIT_K:
+            epilogue = epilogue * C[10] // 10
+        elif self.decomposition == Decomposition.WORKSPACE_SPLIT_K:
+            epilogue += C[6] + self.workspace_bytes(shape.tokens, shape.rows) // C[7]
+        ends = waves * (chains - 1) * addition + C[8] + epilogue + C[9] * (waves - 1)
+        return overlapped(multiply, copy, shape.read_ns) + ends
+
+
+C = [36, 151, 416, 20, 250, 21, 1188, 1715, 1570, 1413, 29]
+
+
+def candidates(shape: Shape, gpu: Gpu) -> Iterator[LargeM]:
+    count = order.chain_count(shape.rows, shape.columns)
+    splittings = [(1, Decomposition.DATA_PARALLEL)]
+    splittings += [(2, Decomposition.CLUSTER_SPLIT_K)] * (count > 1)
+    splittings += [(s, Decomposition.WORKSPACE_SPLIT_K) for s in order.part_counts(count) if s > 2]
+    for tile, most_tokens in _MOST_TOKENS.items():
+        for tokens in (width for width in _WIDTHS if width <= most_tokens):
+            for splits, decomposition in splittings:
+                plan = LargeM(tokens, *tile, splits, decomposition, count)
+                has_sms = splits == 1 or splits * plan.tiles(shape.tokens, shape.rows) <= gpu.sms
+                if has_sms and plan.fits:
+                    yield plan
+
+
+def multicast_if_free(best: LargeM, shape: Shape, gpu: Gpu) -> LargeM:
+    """A multicast saves power in a long product, unless pairing the blocks costs another wave."""
+    waves = ceil_div(best.tiles(shape.tokens, shape.rows), gpu.sms)
+    pairs = ceil_div(shape.tokens, best.tokens) * ceil_div(shape.rows, 2 * best.rows)
+    is_long = waves > 2 or (best.splits == 1 and best.tokens > 128 and shape.tokens >= 1024)
+    is_free = is_long and ceil_div(pairs, max(1, gpu.sms // 2)) == waves
+    is_worth_it = best.tokens * X_CHUNK_BYTES >= 2 * best.rows * shape.weights.chunk_bytes
+    return best._replace(decomposition=Decomposition.MULTICAST) if is_free and is_worth_it else best
