@@ -1,8 +1,8 @@
 // The order of a product's sums along K, which every kernel follows. reference/gemm/order.py is the specification.
 //
-// K is cut into 1, 2, 4, 8 or 16 chains of equal length, each a run of tensor-core steps from zero. Chains are added in
-// order within groups of four, and the groups in order. A plan only cuts that sum into parts for warps or blocks to
-// make: a part is one chain, one group, or the whole.
+// K is cut into 1, 2, 4, 8 or 16 chains, each a run of tensor-core steps from zero. Only the last may be shorter, and
+// none is empty. Chains are added in order within groups of four, and the groups in order. A plan only cuts that sum
+// into parts for warps or blocks to make: a part is one chain, one group, or the whole.
 #pragma once
 #include "common/types.cuh"
 

@@ -10,6 +10,7 @@ from ..reference import Gpu
 from ..reference.formats.weights.interface import STRIP_ROWS
 from ..reference.gemm import Plan, SmallM, plan_for
 from ..reference.gemm.plans import NARROW_TILES
+from ..reference.gemm.small_m import MOST_RESIDENT_COLUMNS
 from ..reference.gpu import ceil_div
 from ..runtime import Kernel, Launch, Variant
 from ..runtime.structs import I32, Pointer, Struct, TmaDescriptor
@@ -17,7 +18,6 @@ from .fusion import NO_PARAMS, NO_PROLOGUE
 from .occupancy import occupancy
 from .problem import Multiply, Output, Problem, remembered
 
-_MOST_RESIDENT_COLUMNS = 8192  # more would not fit in registers for the norm
 _KIB = 1024
 
 
@@ -61,7 +61,7 @@ def _kernel(prologue_params: Any, epilogue_params: Any) -> Kernel:
 def allows_prologue(m: int, n: int, k: int, plan: Plan, gpu: Gpu) -> bool:
     """Each further wave of blocks would pay for it again."""
     is_one_wave = isinstance(plan, SmallM) and plan.blocks(n) <= gpu.sms
-    return m == 1 and gpu.is_hopper and is_one_wave and k <= _MOST_RESIDENT_COLUMNS
+    return m == 1 and gpu.is_hopper and is_one_wave and k <= MOST_RESIDENT_COLUMNS
 
 
 def room(gpu: Gpu, real_gpu: Gpu) -> int:
@@ -140,7 +140,8 @@ def _timing(problem: Problem, plan: SmallM) -> Timing:
         block_bytes, is_memory_bound = stages * weight_bytes, plan.tokens <= 8
         early_bytes = min(max(block_bytes // 2, 48 * _KIB), 84 * _KIB)
         after_trigger = round((40 if is_memory_bound else 24) * _KIB / stage_bytes) + stages // 28
-        if is_memory_bound and block_bytes <= 150 * _KIB:
+        # Without clusters, so early a trigger costs 10% at 144 KiB.
+        if is_memory_bound and block_bytes <= (150 if plan.splits > 1 else 128) * _KIB:
             after_trigger = stages
     elif plan.blocks(problem.n) > problem.gpu.sms:  # blocks overlap each other anyway
         return Timing(early_stages=1, stages_after_trigger=1)

@@ -1,7 +1,7 @@
 """What the plans' estimates share. "Rows" are the weight's N rows, and "tokens" the M rows of x.
 
 A plan's time is estimated as the slowest of arithmetic, loads into the SM and reads from memory,
-plus a fixed latency. The constants were fitted on an H100, to about 2,000 plans on 25 weight shapes
+plus a fixed latency. The constants were fitted on an H100, to about 1,500 plans on 30 weight shapes
 at 1 to 4,096 tokens. They are integers, so that every machine makes the same choice.
 """
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
 from ..formats.weights.interface import CHUNK
@@ -15,9 +16,10 @@ _MOST_TOKENS = {(2, 1): 256, (1, 1): 192, (3, 1): 192, (2, 2): 128}
 _WIDTHS = (32, 64, 96, 128, 160, 176, 192, 224, 256)
 _MOST_INBOX_BYTES = 96 * 1024
 
-_LANE_REGISTERS = 512  # that a warp of each warpgroup share, for each lane
-_PRODUCER_REGISTERS, _LEAST_PRODUCER_REGISTERS = 56, 32
-_STEP_REGISTERS = 8  # for each of a warp's tiles: those of a step in flight, and of its decoding
+_LANE_REGISTERS = 512  # for each lane of the warps that share a scheduler: one of each warpgroup
+_PRODUCER_REGISTERS = (56, 32)  # enough, and the least that they run well with
+_STEP_REGISTERS = 8  # for each of a warp's tiles and each step in flight
+_OTHER_REGISTERS, _SPARE_REGISTERS = 24, 8
 
 
 class Decomposition(IntEnum):
@@ -41,7 +43,7 @@ class Registers(NamedTuple):
 
 
 class LargeM(NamedTuple):
-    """A block takes tiles of `tokens` by `rows`, and one `splits`-th of their `chain_count` chains."""
+    """A block takes tiles of `tokens` by `rows`, and 1 / `splits` of their chains."""
 
     tokens: int
     warpgroups: int
@@ -69,7 +71,7 @@ class LargeM(NamedTuple):
 
     @property
     def rounds(self) -> int:
-        """The parts that a block makes in turn: two, if a pair shares four chains or four groups."""
+        """The parts that a block makes in turn. A pair may share four chains or four groups."""
         is_paired = self.decomposition == Decomposition.CLUSTER_SPLIT_K
         return 2 if is_paired and self.chain_count in (GROUP_CHAINS, 4 * GROUP_CHAINS) else 1
 
@@ -78,29 +80,23 @@ class LargeM(NamedTuple):
         return self.chain_count // (self.splits * self.rounds)
 
     @property
+    @cache  # noqa: B019 (there are only a few hundred plans)
     def registers(self) -> Registers:
         totals = (self.part_chains > 1) + (self.part_chains > GROUP_CHAINS)
         held = self.sums * (1 + totals) + self.sums // 2 * (self.rounds - 1)
-        needed = held + 24 + 2 * _STEP_REGISTERS * self.warp_tiles
-        is_small = self.warp_tiles == 1 and self.warpgroups <= 2
-        may_share = is_small and self.tokens * self.warpgroups <= 128
-        for blocks in (2, 1) if may_share else (1,):
+        needed = held + _OTHER_REGISTERS + 2 * _STEP_REGISTERS * self.warp_tiles
+        is_small = self.warp_tiles == 1 and self.warpgroups <= 2 and held <= 64
+        for blocks in (2, 1) if is_small else (1,):
             even = _LANE_REGISTERS // blocks // (self.warpgroups + 1) // 8 * 8
-            usual, most = (
-                min(even + (even - producers) // self.warpgroups // 8 * 8, 256)
-                for producers in (_PRODUCER_REGISTERS, _LEAST_PRODUCER_REGISTERS)
-            )
-            if needed <= most:
-                allotted = (
-                    even
-                    if needed + 8 <= even and self.sums <= 64
-                    else usual
-                    if needed <= usual
-                    else most
-                )
-                return Registers(allotted, blocks, 2, 0)
-        lacking = needed - _STEP_REGISTERS * self.warp_tiles - most
-        return Registers(most, 1, 1, ceil_div(max(0, lacking), 4))
+            if self.sums <= 64 and needed + _SPARE_REGISTERS <= even:
+                return Registers(even, blocks, 2, 0)
+        # The producers give up some of theirs.
+        for left in _PRODUCER_REGISTERS:
+            allotted = min(even + (even - left) // self.warpgroups // 8 * 8, 256)
+            if needed <= allotted:
+                return Registers(allotted, 1, 2, 0)
+        lacking = needed - _STEP_REGISTERS * self.warp_tiles - allotted
+        return Registers(allotted, 1, 1, ceil_div(max(0, lacking), 4))
 
     @property
     def fits(self) -> bool:
@@ -122,37 +118,35 @@ class LargeM(NamedTuple):
         chains = self.chain_count // self.splits
         columns = min(shape.columns, chains * order.chain_columns(shape.columns, self.chain_count))
         chunks = waves * ceil_div(columns, CHUNK)
-        tensor_ns = C[0] + self.tokens
-        decode_ns = shape.weights.large_m_chunk_ns(self.tokens)
-        multiply = chunks * max(self.warpgroups * self.warp_tiles * max(tensor_ns, decode_ns), C[1])
+        tile_ns = max(35 + self.tokens, shape.weights.large_m_chunk_ns(self.tokens))
+        multiply = chunks * max(self.warpgroups * self.warp_tiles * tile_ns, 147)
         # Weights come from further away than x, which stays in L2.
         weight_bytes = self.rows * shape.weights.chunk_bytes
-        copy = chunks * (self.tokens * X_CHUNK_BYTES * 4 + weight_bytes * 5) // C[2]
-        addition = self.warpgroups * (self.sums * C[3] + self.registers.spilled * C[4]) // 10
-        epilogue = self.tokens * self.rows // C[5]
+        copy = chunks * (self.tokens * X_CHUNK_BYTES * 4 + weight_bytes * 5) // 385
+        add_chain = self.warpgroups * (self.sums * 3 // 5 + self.registers.spilled * 30)
+        epilogue = self.tokens * self.rows // 22
         if self.decomposition == Decomposition.CLUSTER_SPLIT_K:
-            epilogue = epilogue * C[10] // 10
+            epilogue = epilogue * 5 // 2
         elif self.decomposition == Decomposition.WORKSPACE_SPLIT_K:
-            epilogue += C[6] + self.workspace_bytes(shape.tokens, shape.rows) // C[7]
-        ends = waves * (chains - 1) * addition + C[8] + epilogue + C[9] * (waves - 1)
-        return overlapped(multiply, copy, shape.read_ns) + ends
-
-
-C = [36, 151, 416, 20, 250, 21, 1188, 1715, 1570, 1413, 29]
+            epilogue += 1300 + self.workspace_bytes(shape.tokens, shape.rows) // 2100
+        each_wave = 1650 + (chains - 1) * add_chain
+        return overlapped(multiply, copy, shape.read_ns) + 300 + waves * each_wave + epilogue
 
 
 def candidates(shape: Shape, gpu: Gpu) -> Iterator[LargeM]:
-    count = order.chain_count(shape.rows, shape.columns)
+    for plan in _fitting(order.chain_count(shape.rows, shape.columns)):
+        if plan.splits == 1 or plan.splits * plan.tiles(shape.tokens, shape.rows) <= gpu.sms:
+            yield plan
+
+
+@cache
+def _fitting(count: int) -> list[LargeM]:
     splittings = [(1, Decomposition.DATA_PARALLEL)]
     splittings += [(2, Decomposition.CLUSTER_SPLIT_K)] * (count > 1)
     splittings += [(s, Decomposition.WORKSPACE_SPLIT_K) for s in order.part_counts(count) if s > 2]
-    for tile, most_tokens in _MOST_TOKENS.items():
-        for tokens in (width for width in _WIDTHS if width <= most_tokens):
-            for splits, decomposition in splittings:
-                plan = LargeM(tokens, *tile, splits, decomposition, count)
-                has_sms = splits == 1 or splits * plan.tiles(shape.tokens, shape.rows) <= gpu.sms
-                if has_sms and plan.fits:
-                    yield plan
+    tiles = [(t, *shape) for shape, most in _MOST_TOKENS.items() for t in _WIDTHS if t <= most]
+    plans = (LargeM(*tile, *splitting, count) for tile in tiles for splitting in splittings)
+    return [plan for plan in plans if plan.fits]
 
 
 def multicast_if_free(best: LargeM, shape: Shape, gpu: Gpu) -> LargeM:

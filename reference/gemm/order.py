@@ -1,6 +1,6 @@
 """The order of a product's sums along K. It depends on the weight's shape, and on nothing else.
 
-K is cut into chains of equal length, each a run of tensor-core steps from zero. The chains are
+K is cut into a few chains, each a run of tensor-core steps from zero. The chains are
 added in float32, in order within groups of four, and then the groups in order.
 kernels/gemm/order.cuh follows this. Users record the bytes that it gives, so it is never tuned.
 """
@@ -21,17 +21,17 @@ _CHAIN_UNIT = 128  # columns; no format's block of scales is longer, so none lie
 
 
 def chain_count(n: int, k: int) -> int:
-    """For a dense weight [n, k]. An expert's matrix always has one chain."""
+    """For a dense weight [n, k]; none is empty. An expert's matrix always has one chain."""
     count, most = 1, next(most for rows, most in _MOST_CHAINS if n >= rows)
     if n >= 1024 and k <= 4096:  # a second group would cost many tokens more than it gives few
         most = min(most, GROUP_CHAINS)
-    while count < most and k > count * _SHORT_CHAIN:
+    while count < most and k > count * _SHORT_CHAIN and all(chains(k, 2 * count)):
         count *= 2
     return count
 
 
 def chain_columns(k: int, count: int) -> int:
-    """Zeros follow the end of K, so the last chains may be short, or empty."""
+    """Of each chain but the last, which ends with K."""
     return round_up(ceil_div(k, count), _CHAIN_UNIT)
 
 

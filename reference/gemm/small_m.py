@@ -1,7 +1,7 @@
 """The plans of kernels/gemm/small_m."""
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import islice, product
 from typing import NamedTuple
 
 from ..formats.weights.interface import CHUNK, STRIP_ROWS
@@ -9,8 +9,11 @@ from ..gpu import Gpu, ceil_div, round_up
 from . import order
 from .estimates import X_CHUNK_BYTES, Shape, overlapped
 
+MOST_RESIDENT_COLUMNS = 8192
+"""Of a token that a prologue keeps in shared memory. More would not fit the norm's registers."""
+
 _MOST_TOKENS, _MOST_STRIPS, _MOST_K_WARPS = 32, 8, 4
-_STAGE_WEIGHT_BYTES, _SHORT_STAGE_WEIGHT_BYTES, _LEAST_STAGES = 16 * 1024, 18 * 1024, 3
+_STAGE_WEIGHT_BYTES, _SHORT_STAGE_WEIGHT_BYTES = 16 * 1024, 18 * 1024
 
 
 class SmallM(NamedTuple):
@@ -60,28 +63,23 @@ class SmallM(NamedTuple):
         return weight_bytes, weight_bytes + chunks * self.tokens * X_CHUNK_BYTES
 
     def estimate_ns(self, shape: Shape, gpu: Gpu) -> int:
-        blocks = self.blocks(shape.rows) * ceil_div(shape.tokens, self.tokens)
-        waves, token_tiles = ceil_div(blocks, gpu.sms), ceil_div(self.tokens, 8)
+        token_tiles = ceil_div(shape.tokens, self.tokens)
+        waves = ceil_div(self.blocks(shape.rows) * token_tiles, gpu.sms)
         stages = waves * self.stages(shape.columns)
         # An SM has four schedulers, and a lone warp cannot keep one busy.
-        tile_ns = (shape.weights.small_m_chunk_ns + C[0] * token_tiles) // 2
-        tiles = ceil_div(self.warps - 2, 4) * self.warp_tiles
-        multiply = stages * (self.depth * max(tiles * tile_ns, tile_ns + C[1]) + C[2])
-        copy = stages * self.stage_bytes(shape.weights.chunk_bytes)[1] // C[3]
-        finish = waves * (C[4] * token_tiles + self.inbox_bytes // C[5])
-        return overlapped(multiply, copy, shape.read_ns) + C[6] + finish
-
-
-C = [30, 23, 39, 100, 66, 40, 1400]
+        tile_ns = (shape.weights.small_m_chunk_ns + 23 * ceil_div(self.tokens, 8)) // 2
+        chunk_ns = max(ceil_div(self.warps - 2, 4) * self.warp_tiles * tile_ns, tile_ns + 24)
+        multiply = stages * (self.depth * chunk_ns + 55)
+        _, stage_bytes = self.stage_bytes(shape.weights.chunk_bytes)
+        copy = stages * stage_bytes // (100 if gpu.is_hopper else 45)  # the second is a guess
+        read = shape.read_ns * (token_tiles + 1) // 2  # further tiles of tokens read from L2
+        return overlapped(multiply, copy, read) + 1360 + self.inbox_bytes // 29
 
 
 def candidates(shape: Shape, gpu: Gpu) -> Iterator[SmallM]:
     tokens = 1 if shape.tokens == 1 else min(round_up(shape.tokens, 8), _MOST_TOKENS)
-    count, all_strips = (
-        order.chain_count(shape.rows, shape.columns),
-        ceil_div(shape.rows, STRIP_ROWS),
-    )
-    token_tiles = ceil_div(shape.tokens, tokens)
+    count, is_row_major = order.chain_count(shape.rows, shape.columns), shape.weights.is_row_major
+    all_strips, token_tiles = ceil_div(shape.rows, STRIP_ROWS), ceil_div(shape.tokens, tokens)
     for parts, splits in product(order.part_counts(count), (1, 2, 4, 8) if gpu.is_hopper else (1,)):
         k_warps = parts // splits
         # An H100 fits 66 clusters of two, but only 30 of four, so those serve only short matrices.
@@ -92,29 +90,28 @@ def candidates(shape: Shape, gpu: Gpu) -> Iterator[SmallM]:
             continue
 
         # The fewest strips to a block that need no more waves of blocks.
-        most = (6 if shape.weights.is_row_major else _MOST_STRIPS) // k_warps
+        most = (6 if is_row_major else _MOST_STRIPS) // k_warps
         clusters = max(1, gpu.sms // splits // token_tiles)
         waves = ceil_div(all_strips, most * clusters)
         strips = ceil_div(all_strips, waves * clusters)
-        if shape.weights.is_row_major and token_tiles == 1 and (waves > 1 or strips > 3):
+        if is_row_major and token_tiles == 1 and (waves > 1 or strips > 3):
             strips = 1  # memory is read best in long runs of a row, so blocks are narrow and deep
         warp_tiles = 1 if strips * k_warps <= 6 else 2  # 8 or 12 warps are best
-        yield from _deepest(
-            SmallM(tokens, strips, warp_tiles, 1, k_warps, splits, count), shape, gpu
-        )
+        plans = (SmallM(tokens, strips, warp_tiles, d, k_warps, splits, count) for d in (4, 2, 1))
+        yield from islice((plan for plan in plans if _has_good_stages(plan, shape, gpu)), 1)
 
 
-def _deepest(plan: SmallM, shape: Shape, gpu: Gpu) -> Iterator[SmallM]:
-    """Each stage costs a warp a wait, but large ones are slow to start on. None may fit."""
-    room = gpu.shared_bytes(2 if gpu.is_hopper else 1) - plan.inbox_bytes - 1024
-    chain_chunks = order.chain_columns(shape.columns, plan.chain_count) // CHUNK
-    for deep in (plan._replace(depth=depth) for depth in (4, 2)):
-        weight_bytes, stage_bytes = deep.stage_bytes(shape.weights.chunk_bytes)
-        is_short = deep.stages(shape.columns) <= _LEAST_STAGES
-        most = _SHORT_STAGE_WEIGHT_BYTES if is_short else _STAGE_WEIGHT_BYTES
-        divides = plan.chain_count == 1 or chain_chunks % deep.depth == 0
-        if divides and weight_bytes <= most and _LEAST_STAGES * stage_bytes <= room:
-            yield deep
-            return
-    if 2 * plan.stage_bytes(shape.weights.chunk_bytes)[1] <= room:
-        yield plan
+def _has_good_stages(plan: SmallM, shape: Shape, gpu: Gpu) -> bool:
+    """Each stage costs a warp a wait, but large ones are slow to start on, and few of them fit."""
+    count, k = plan.chain_count, shape.columns
+    if count > 1 and order.chain_columns(k, count) % (plan.depth * CHUNK):
+        return False
+    weight_bytes, stage_bytes = plan.stage_bytes(shape.weights.chunk_bytes)
+    resident_bytes = 2 * min(k, MOST_RESIDENT_COLUMNS) if plan.tokens == 1 else 0
+    room = gpu.shared_bytes(1 + gpu.is_hopper) - plan.inbox_bytes - resident_bytes - 1024
+    # 16-bit rows are read 4% more slowly in runs of one chunk.
+    least_depth = 2 if shape.weights.is_row_major and plan.tokens <= 8 else 1
+    if plan.depth <= least_depth:
+        return 2 * stage_bytes <= room
+    most = _SHORT_STAGE_WEIGHT_BYTES if plan.stages(k) <= 3 else _STAGE_WEIGHT_BYTES
+    return weight_bytes <= most and 3 * stage_bytes <= room

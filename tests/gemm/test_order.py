@@ -17,8 +17,8 @@ from metrale.reference.gemm import Decomposition, chain_count, large_m, order, s
 from metrale.reference.gemm.estimates import Shape
 
 ROWS, DISTINCT_TOKENS = 200, 11
-COLUMNS = {1: 400, 2: 1008, 4: 2000, 8: 2192, 16: 4240}
-"""By the number of chains. The last two have empty ones."""
+COLUMNS = {1: 400, 2: 1008, 4: 2000, 8: 2768, 16: 5904}
+"""By the number of chains. The last is short in each."""
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,9 @@ COLUMNS = {1: 400, 2: 1008, 4: 2000, 8: 2192, 16: 4240}
         (1024, 4096, 4, 1024),
         (1024, 65536, 8, 8192),
         (1023, 4096, 8, 512),
-        (256, 7168, 16, 512),
+        (256, 8192, 16, 512),
+        (256, 7168, 8, 896),
+        (4096, 1152, 2, 640),
         (1, 513, 2, 384),
         (1, 512, 1, 512),
     ],
@@ -49,7 +51,7 @@ def test_the_chains_are_those_that_users_have_recorded(n, k, count, columns):
 def test_the_chains_cover_k_and_keep_blocks_of_128_whole(n, k):
     chains = order.chains(k, chain_count(n, k))
     assert [chunk for chain in chains for chunk in chain] == list(range(-(-k // 64)))
-    assert all(chain[0] % 2 == 0 for chain in chains if chain)
+    assert all(chain[0] % 2 == 0 for chain in chains)
 
 
 @cache

@@ -71,7 +71,6 @@ __global__ void __launch_bounds__(LargeMMainloop<Traits>::THREADS, Traits::BLOCK
   using Half = typename Traits::Element;
   using Mainloop = LargeMMainloop<Traits>;
   using Epilogue = LargeMEpilogue<Mainloop>;
-  constexpr int CHAINS = Mainloop::ROUNDS * Mainloop::PART_CHAINS;  // of this block
   static_assert(sizeof(LargeMBarriers) == Traits::BARRIER_BYTES, "the host counts other bytes");
   static_assert(Mainloop::TOKENS * Epilogue::PITCH * sizeof(Half) <= Traits::EPILOGUE_BYTES &&
                 sizeof(typename Epilogue::Inbox) <= Traits::EPILOGUE_BYTES, "the host counts too few bytes");
@@ -79,13 +78,8 @@ __global__ void __launch_bounds__(LargeMMainloop<Traits>::THREADS, Traits::BLOCK
   auto* stages = reinterpret_cast<typename Mainloop::Stage*>(barriers + 1);
   const Problem<Half> p = params.problem;  // a copy, which the compiler need not read again after each store
   const bool multicasts = p.decomposition == MULTICAST, splits_in_cluster = p.decomposition == CLUSTER_SPLIT_K;
-  const int split = multicasts ? 0 : blockIdx.x, first_chunk = split * CHAINS * p.chain_chunks;
-  // A chain past the end of K runs over one chunk of zeros.
-  const int inside = int(ceil_div(u32(p.columns), CHUNK)) - first_chunk;
-  int end_chunk = first_chunk;
-#pragma unroll
-  for (int chain = 0; chain < CHAINS; chain++)
-    end_chunk += max(1, min(inside - chain * p.chain_chunks, p.chain_chunks));
+  const int split = multicasts ? 0 : blockIdx.x, span = Mainloop::ROUNDS * Mainloop::PART_CHAINS * p.chain_chunks;
+  const int first_chunk = split * span, end_chunk = min(first_chunk + span, ceil_div(u32(p.columns), CHUNK));
   const LargeMSettings settings = {params.stages, first_chunk, end_chunk, p.chain_chunks,
                                    bool(params.reads_weights_once), multicasts || splits_in_cluster, multicasts};
 

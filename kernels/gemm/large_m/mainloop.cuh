@@ -200,11 +200,11 @@ template <class Traits> struct LargeMMainloop {
       const LargeMTile current = tile;
       const auto loaded = epilogue.load(current, warp);
       with_width<Scheduler::VARIES_WIDTH ? WIDTH_STEP : TOKENS>(current.tokens, [&](auto& sums) {
-        int spare = settings.end_chunk - settings.first_chunk - ROUNDS * PART_CHAINS;  // beyond one for each chain
+        int left = settings.end_chunk - settings.first_chunk;
         const auto run_chain = [&] {
-          const int chunks = 1 + (ROUNDS * PART_CHAINS == 1 ? spare : min(spare, settings.chain_chunks - 1));
+          const int chunks = ROUNDS * PART_CHAINS == 1 ? left : min(left, settings.chain_chunks);
           multiply<Scheduler::VARIES_WIDTH ? 1 : Traits::IN_FLIGHT>(sums, lane, at, chunks, warp);
-          spare -= chunks - 1;
+          left -= chunks;
         };
 #pragma unroll 1
         for (int round = 1;; round++) {
