@@ -62,13 +62,6 @@ DEVICE void st_async_to_rank(int rank, float4* slot, float4 value, Mbarrier& ful
                ::"r"(map_shared_rank(slot, rank)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
                  "r"(map_shared_rank(&full, rank)) : "memory");
 }
-
-// The same for this block's `source`, in the background. What was written there needs fence_proxy_async first.
-template <class Bytes> DEVICE void copy_async_to_rank(int rank, Bytes& slot, const Bytes& source, Mbarrier& full) {
-  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(map_shared_rank(&slot, rank)), "r"(shared_address(&source)), "n"(u32(sizeof(Bytes))),
-                 "r"(map_shared_rank(&full, rank)) : "memory");
-}
 #endif
 
 }  // namespace metrale

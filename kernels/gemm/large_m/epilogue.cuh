@@ -84,6 +84,7 @@ template <class Mainloop> struct LargeMEpilogue {
 
   // Stores all tiles but the last.
   template <class Scheduler> DEVICE void store_tiles(Scheduler scheduler, LargeMTile tile) {
+    if constexpr (ROUNDS > 1) return send_first_part();
     for (LargeMTile next; scheduler.next(next); tile = next, phase ^= 1) {
       barriers.staging_full.wait(phase);
       store_staged<STORERS>(tile, threadIdx.x % STORERS);
@@ -104,8 +105,8 @@ template <class Mainloop> struct LargeMEpilogue {
           first[(t * partials.row_tiles + i) * WARP] = as_vector(sums[i][t]);
   }
 
-  // The peer's half travels during the second round, from where that round's will arrive. Sending it from the
-  // registers would hold up the tensor cores.
+  // The two spare warps send the peer's half during the second round, from where that round's will arrive. A consumer
+  // that sent it would hold up the tensor cores.
   template <int SPLIT> DEVICE void swap_first_part(const Sums& sums, int warp) {
 #pragma unroll
     for (int t = 0; t < HALF; t++)
@@ -114,9 +115,16 @@ template <class Mainloop> struct LargeMEpilogue {
         inbox[1][warp][t][i][lane_id()] = as_vector(sums[i][(1 - SPLIT) * HALF + t]);
         first_part[t][i] = as_vector(sums[i][SPLIT * HALF + t]);
       }
-    fence_proxy_async();
-    __syncwarp();
-    if (elect_one()) copy_async_to_rank(1 - SPLIT, inbox[0][warp], inbox[1][warp], barriers.inbox_full[0]);
+    barriers.staging_full.arrive();
+  }
+
+  DEVICE void send_first_part() {
+    float4* const target = &inbox[0][0][0][0][0];
+    const float4* const source = &inbox[1][0][0][0][0];
+    barriers.staging_full.wait(0);
+#pragma unroll 4
+    for (int i = threadIdx.x % STORERS; i < sizeof(inbox[0]) / sizeof(float4); i += STORERS)
+      st_async_to_rank(1 - split, target + i, source[i], barriers.inbox_full[0]);
   }
 
   // Each thread swaps half of its sums with the same thread of the other block.
