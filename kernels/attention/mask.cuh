@@ -1,9 +1,13 @@
 // Which tokens a query sees. The decode, prefill and merge kernels all ask here, and reference/attention/mask.py is the
 // twin. A new mask is a field of Mask (and of PackedMask in metrale/attention/inputs.py) and a rule in `visible_to`.
 //
-// The kernels test single tokens with `contains`. They rely on what holds for every mask so far: a query sees all
-// tokens before its `end`, and a later query sees no fewer. So they skip the tiles past the last query's end, and test
-// nothing in those before the first query's (a Reader's `unmasked`, and the prefill kernel's `is_masked`).
+// The kernels rely on what holds for every mask so far: a query sees all tokens before its `end`, and a later query
+// sees no fewer. A mask that hides earlier tokens, such as a sliding window, must also change these:
+//   Visible::before and shifted    which keep only the end
+//   a Reader's is_visible          which may test a whole quantisation group, and not each token (formats/kv/codes.cuh)
+//   a Reader's unmasked            the steps in which nothing is tested
+//   prefill/work.cuh               the same for tiles, as `unmasked` and `is_masked`, and its shift for the ring
+//   prefill/producer.cuh           which hides values that are not finite only in masked tiles
 #pragma once
 #include "kv/lengths.cuh"
 

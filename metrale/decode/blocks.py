@@ -73,8 +73,10 @@ class _Block:
         arrays.require_device(f"{operation}: x", device, self._device)
         arrays.require_shape(f"{operation}: x", x.shape, (*x.shape[:-1], self.hidden))
         for weight in self.weights:
-            if not format_of(weight).accepts(x.dtype):
-                raise TypeError(f"{operation}: x has dtype {x.dtype}, but the weights are float16")
+            if not (own := format_of(weight)).accepts(x.dtype):
+                raise TypeError(
+                    f"{operation}: x has dtype {x.dtype}, but the weights are {own.name}"
+                )
         if residual is None or residual is False:
             residual = None
         else:
@@ -173,6 +175,7 @@ class Attention(_Block):
         view = cache.view(cache.dtype_for(x))
         with cache.growing(name, rows.shape[1], view.dtype) as lengths:
             batch = self._batch(rows, cache, view, lengths, rope)
+            # The one query of a token that is appended already sees just what is in the cache.
             mask = FULL if batch.new_tokens is None else CAUSAL
             result = Wanted(batch.queries.shape, batch.queries.dtype, None)
             upcoming = self._last.upcoming

@@ -31,7 +31,7 @@ class Setting(NamedTuple):
         """
         if isinstance(value, NUMBERS):
             return self.number(name, value)
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple | range):
             listed = np.array(self._numbers(name, value, shape), self.dtypes[-1]).reshape(shape)
             if device is not None and runtime.is_capturing(device):
                 raise TypeError(f"{name} is a list, which a graph cannot copy; pass a GPU array")
@@ -51,7 +51,7 @@ class Setting(NamedTuple):
         """Checks nested lists."""
         if not shape:
             return self.number(name, value)
-        if not isinstance(value, list | tuple):
+        if not isinstance(value, list | tuple | range):
             raise TypeError(f"{name} is {value!r}; it must be a list of {shape[0]}")
         if len(value) != shape[0]:
             raise ValueError(f"{name} has {len(value)} items; it must have {shape[0]}")

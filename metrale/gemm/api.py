@@ -6,11 +6,11 @@ from numpy.typing import DTypeLike
 
 from .. import reference, runtime
 from ..common import arrays
-from ..common.arrays import HALVES, Array
+from ..common.arrays import Array
 from ..formats.weights import Weight, checked_weight, format_of
 from ..nvfp4 import input_quantization
 from ..nvfp4.tensor import MAX_EXTENT, Tensor
-from ..reference.floats import BF16, F32
+from ..reference.floats import F32
 from . import on_gpu
 
 
@@ -37,8 +37,10 @@ def linear(
     x, dtype, device, rule = input_quantization.checked(
         "gemm.linear", x, dtype, x_recipe, x_amax, x_global_scale
     )
-    w = checked_weight("gemm.linear: w", w, (BF16,) if dtype == BF16 else HALVES)
+    w = checked_weight("gemm.linear: w", w)
     weights = format_of(w)
+    if not weights.accepts(dtype):
+        raise TypeError(f"gemm.linear: w has dtype {weights.name}, which cannot multiply {dtype}")
     arrays.require_device("gemm.linear: w", weights.device_of(w), device)
     shape = _result_shape(x.shape, w.shape)
     if bias is not None:

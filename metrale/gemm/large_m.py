@@ -74,7 +74,7 @@ def prepare(problem: Problem, plan: LargeM) -> Multiply:
     layout, chunk_bytes = problem.weights.layout, problem.weights.twin.chunk_bytes
     sharers = 2 if plan.decomposition == Decomposition.MULTICAST else 1
     token_blocks = ceil_div(m, plan.tokens)
-    stages, shared_bytes = _pipeline(problem, plan)
+    stages, shared_bytes = pipeline(problem, plan)
     resident = gpu.sms * (gpu.shared_bytes(1) // shared_bytes)
     persistent = min(token_blocks * ceil_div(n, plan.rows * sharers), resident // sharers)
     launch = Launch(
@@ -142,7 +142,7 @@ def _epilogue_bytes(plan: LargeM) -> int:
     return plan.tokens * (plan.rows + 8) * 2 * plan.rounds
 
 
-def _pipeline(problem: Problem, plan: LargeM) -> tuple[int, int]:
+def pipeline(problem: Problem, plan: LargeM) -> tuple[int, int]:
     """The number of stages, and the shared memory of a block."""
     staging = 0 if plan.decomposition == Decomposition.WORKSPACE_SPLIT_K else _epilogue_bytes(plan)
     whole, half = (problem.gpu.shared_bytes(blocks) for blocks in (1, 2))

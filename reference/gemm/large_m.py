@@ -14,7 +14,7 @@ from .order import GROUP_CHAINS
 _MOST_TOKENS = {(2, 1): 256, (1, 1): 192, (3, 1): 192, (2, 2): 128}
 """By warpgroups and warp_tiles."""
 _WIDTHS = (32, 64, 96, 128, 160, 176, 192, 224, 256)
-_MOST_INBOX_BYTES = 96 * 1024
+_SHARED_BYTES = 220 * 1024  # without barriers and padding
 
 _LANE_REGISTERS = 512  # for each lane of the warps that share a scheduler: one of each warpgroup
 _PRODUCER_REGISTERS = (56, 32)  # enough, and the least that they run well with
@@ -102,8 +102,12 @@ class LargeM(NamedTuple):
     def fits(self) -> bool:
         """The staging has room for half a running total, but a split has other uses for it."""
         may_spill = self.splits == 1 and self.part_chains > 1
-        is_inbox_small = self.rounds == 1 or self.tokens * self.rows * 4 <= _MOST_INBOX_BYTES
-        return is_inbox_small and self.registers.spilled <= may_spill * self.sums // 8
+        inbox_bytes, stage_bytes = (
+            self.tokens * self.rows * 4,
+            (self.tokens + self.rows) * 2 * CHUNK,
+        )
+        has_stages = self.rounds == 1 or inbox_bytes + 3 * stage_bytes <= _SHARED_BYTES
+        return has_stages and self.registers.spilled <= may_spill * self.sums // 8
 
     def tiles(self, m: int, n: int) -> int:
         return ceil_div(m, self.tokens) * ceil_div(n, self.rows)
@@ -154,6 +158,6 @@ def multicast_if_free(best: LargeM, shape: Shape, gpu: Gpu) -> LargeM:
     waves = ceil_div(best.tiles(shape.tokens, shape.rows), gpu.sms)
     pairs = ceil_div(shape.tokens, best.tokens) * ceil_div(shape.rows, 2 * best.rows)
     is_long = waves > 2 or (best.splits == 1 and best.tokens > 128 and shape.tokens >= 1024)
-    is_free = is_long and ceil_div(pairs, max(1, gpu.sms // 2)) == waves
+    is_free = is_long and gpu.sms > 1 and ceil_div(pairs, gpu.sms // 2) == waves
     is_worth_it = best.tokens * X_CHUNK_BYTES >= 2 * best.rows * shape.weights.chunk_bytes
     return best._replace(decomposition=Decomposition.MULTICAST) if is_free and is_worth_it else best

@@ -90,11 +90,13 @@ def candidates(shape: Shape, gpu: Gpu) -> Iterator[SmallM]:
             continue
 
         # The fewest strips to a block that need no more waves of blocks.
-        most = (6 if is_row_major else _MOST_STRIPS) // k_warps
+        most = _MOST_STRIPS // k_warps
+        if is_row_major:  # one token can fuse its norm only in a single wave
+            most = min(most, 6 if tokens == 1 else 6 // k_warps)
         clusters = max(1, gpu.sms // splits // token_tiles)
         waves = ceil_div(all_strips, most * clusters)
         strips = ceil_div(all_strips, waves * clusters)
-        if is_row_major and token_tiles == 1 and (waves > 1 or strips > 3):
+        if is_row_major and token_tiles == 1 and (waves > 1 or (strips > 3 and tokens > 1)):
             strips = 1  # memory is read best in long runs of a row, so blocks are narrow and deep
         warp_tiles = 1 if strips * k_warps <= 6 else 2  # 8 or 12 warps are best
         plans = (SmallM(tokens, strips, warp_tiles, d, k_warps, splits, count) for d in (4, 2, 1))
@@ -104,10 +106,14 @@ def candidates(shape: Shape, gpu: Gpu) -> Iterator[SmallM]:
 def _has_good_stages(plan: SmallM, shape: Shape, gpu: Gpu) -> bool:
     """Each stage costs a warp a wait, but large ones are slow to start on, and few of them fit."""
     count, k = plan.chain_count, shape.columns
-    if count > 1 and order.chain_columns(k, count) % (plan.depth * CHUNK):
+    chain_columns = order.chain_columns(k, count)
+    if count > 1 and chain_columns % (plan.depth * CHUNK):
         return False
     weight_bytes, stage_bytes = plan.stage_bytes(shape.weights.chunk_bytes)
-    resident_bytes = 2 * min(k, MOST_RESIDENT_COLUMNS) if plan.tokens == 1 else 0
+    if shape.weights.is_row_major:
+        stage_bytes = round_up(stage_bytes, 1024)  # for the swizzle
+    may_be_resident = plan.tokens == 1 and k <= MOST_RESIDENT_COLUMNS
+    resident_bytes = may_be_resident * 2 * count * round_up(chain_columns, plan.depth * CHUNK)
     room = gpu.shared_bytes(1 + gpu.is_hopper) - plan.inbox_bytes - resident_bytes - 1024
     # 16-bit rows are read 4% more slowly in runs of one chunk.
     least_depth = 2 if shape.weights.is_row_major and plan.tokens <= 8 else 1

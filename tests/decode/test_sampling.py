@@ -147,6 +147,10 @@ def test_lists_and_several_axes(device):
     lists = {key: value.tolist() for key, value in options.items() if key != "positions"}
     assert_same_bytes(sampled(device, logits, **options), expected)
     assert_same_bytes(sampled(device, logits, **options | lists), expected)
+    seeds = range(len(logits[0]))
+    assert_same_bytes(
+        *(sampled(device, logits[0], temperature=1, seed=s) for s in (seeds, [*seeds]))
+    )
 
 
 def test_torch_tensors(device, torch):

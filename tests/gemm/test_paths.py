@@ -18,12 +18,14 @@ from hypothesis import strategies as st
 
 from metrale import gemm, nvfp4
 from metrale.formats.weights.nvfp4 import Nvfp4
+from metrale.formats.weights.unquantized import unquantized
+from metrale.gemm import large_m
 from metrale.gemm.occupancy import occupancy
 from metrale.gemm.problem import Problem
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16
 from metrale.reference.formats.weights import NVFP4, UNQUANTIZED
-from metrale.reference.gemm import LargeM, SmallM, chain_count, order, plan, plan_for
+from metrale.reference.gemm import Decomposition, LargeM, SmallM, chain_count, order, plan, plan_for
 from metrale.runtime import compiler
 
 gpus = st.builds(Gpu, st.sampled_from([80, 89, 90, 90, 120]), st.integers(1, 200))
@@ -44,9 +46,19 @@ def test_a_plan_follows_the_order_within_its_limits(m, n, k, weights, gpu):
     else:
         parts = chosen.splits * chosen.rounds
         assert gpu.is_hopper
+        assert gpu.sms > 1 or chosen.decomposition == Decomposition.DATA_PARALLEL
         assert chosen.splits == 1 or chosen.splits * chosen.tiles(m, n) <= gpu.sms
         assert chosen.workspace_bytes(m, n) <= gpu.sms * 128 * 1024
     assert chosen.chain_count // parts in (1, 4, chosen.chain_count)
+
+
+@settings(max_examples=300)
+@given(m=st.integers(17, 9000), n=st.integers(1, 1 << 15), k=st.integers(1, 1 << 15))
+def test_a_large_m_pipeline_of_16_bit_weights_has_three_stages(m, n, k):
+    chosen = plan(m, n, k, nvfp4=False)
+    assume(isinstance(chosen, LargeM))
+    stages, _ = large_m.pipeline(Problem(m, n, k, BF16, unquantized(BF16), 0, H100), chosen)
+    assert stages >= 3
 
 
 @given(m=st.integers(1, 16), n=st.integers(1, 1 << 14), k=st.integers(1, 1 << 14))
@@ -162,10 +174,10 @@ def test_one_token_is_quantised_inside_the_product(recipe, n, k, dtype, scale):
 
 @pytest.mark.gpu
 def test_two_blocks_to_an_sm():
-    gpu, x, w = Gpu(90, 4), gaussian(0, 40, 4096), any_tensor(1, 2350, 4096)
-    chosen = plan(40, 2350, 4096, gpu=gpu)
-    assert chosen.tiles(40, 2350) > gpu.sms
-    assert chosen.rows <= 128
+    gpu, x, w = Gpu(90, 4), gaussian(0, 32, 4096), any_tensor(1, 2350, 4096)
+    chosen = plan(32, 2350, 4096, gpu=gpu)
+    assert chosen.tiles(32, 2350) > gpu.sms
+    assert chosen.registers.blocks_per_sm == 2
     with planned_for(gpu, "cuda"):
         assert_same_bytes(gemm.linear(on("cuda", x), on("cuda", w)), gemm.linear(x, w))
 

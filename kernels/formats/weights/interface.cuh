@@ -3,7 +3,8 @@
 //
 //   a base class       its layout in global memory, from layouts.cuh
 //   TILE_BYTES         of a tile in shared memory
-//   SHRINK             how many times too small the decoded values are; the epilogue multiplies by it
+//   SHRINK             how many times too small the decoded values are; the epilogue multiplies by it. It keeps them
+//                      exact in each type of activations that the host's side `accepts`
 //   Lane(tile)         this lane's addresses in the tile at that shared address, made once before the mainloop
 //   load(lane, offset) starts on the tile that lies `offset` bytes later
 //   decode(step, a)    gives that tile's A operand for a step (ptx/mma.cuh), with its block scales applied

@@ -1,5 +1,5 @@
 // The epilogue of the dense large-M GEMM. A tile's results are staged in shared memory, from where two spare warps
-// store them while the next tile's mainloop runs.
+// store them while the next tile's mainloop runs. A pair of blocks that splits K first swaps its parts of the sums.
 #pragma once
 #include "gemm/large_m/mainloop.cuh"
 #include "gemm/large_m/problem.cuh"
@@ -82,7 +82,7 @@ template <class Mainloop> struct LargeMEpilogue {
     store_staged<CONSUMER_THREADS>(tile, threadIdx.x);
   }
 
-  // Stores all tiles but the last.
+  // The spare warps store all tiles but the last. With two rounds there is one tile, and they send its first part.
   template <class Scheduler> DEVICE void store_tiles(Scheduler scheduler, LargeMTile tile) {
     if constexpr (ROUNDS > 1) return send_first_part();
     for (LargeMTile next; scheduler.next(next); tile = next, phase ^= 1) {
@@ -105,8 +105,8 @@ template <class Mainloop> struct LargeMEpilogue {
           first[(t * partials.row_tiles + i) * WARP] = as_vector(sums[i][t]);
   }
 
-  // The two spare warps send the peer's half during the second round, from where that round's will arrive. A consumer
-  // that sent it would hold up the tensor cores.
+  // The spare warps send the peer's half during the second round, since a consumer would hold up the tensor cores. It
+  // waits in inbox[1], which the peer overwrites only once it has received all of it.
   template <int SPLIT> DEVICE void swap_first_part(const Sums& sums, int warp) {
 #pragma unroll
     for (int t = 0; t < HALF; t++)

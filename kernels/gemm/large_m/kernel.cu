@@ -1,7 +1,7 @@
 // y = x * w^T for large M, on Hopper. mainloop.cuh states the warps' roles and the pipeline.
 //
 // Shapes: x [tokens][columns], w [rows][columns], y [tokens][rows].
-// Traits: the mainloop's, and the host's BARRIER_BYTES and EPILOGUE_BYTES.
+// Traits: the mainloop's, BLOCKS_PER_SM, and the host's BARRIER_BYTES and EPILOGUE_BYTES.
 // Grid: (split of K or block of a multicast pair, persistent block), as the Problem's Decomposition says.
 // Barriers: the pipeline, the EpilogueBarriers, and named barrier 1 among the consumers.
 #pragma once

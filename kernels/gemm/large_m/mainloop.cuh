@@ -2,9 +2,9 @@
 // the columns, so a decoded weight serves up to 256 tokens. A persistent block takes one output tile after another.
 //
 // Traits: Element, Weights (a weight format), and a tile of TOKENS by WARPGROUPS x 4 warps x WARP_TILES x 16 rows.
-// A block makes ROUNDS parts of a tile's sums, each of PART_CHAINS chains (gemm/order.cuh). With BLOCKS_PER_SM, a
-// consumer thread has REGISTERS, for its sums and for IN_FLIGHT steps. If the chains' running total does not fit too,
-// its last SPILLED fragments of four are in the epilogue's memory.
+// A block makes ROUNDS parts of a tile's sums, each of PART_CHAINS chains (gemm/order.cuh). A consumer thread has
+// REGISTERS, for its sums and for IN_FLIGHT steps. If the chains' running total does not fit too, its last SPILLED
+// fragments of four are in the epilogue's memory.
 // Warps: the consumer warpgroups multiply. In one more warpgroup, warp 0 loads weights and warp 1 loads x, and warps 2
 // and 3 are the epilogue's. With GATHERS_X, warps 1 to 3 all gather x.
 // Barriers: a pipeline whose stage is one chunk, or 64 columns, of both operands; named barrier 2 to stagger chains.
@@ -90,7 +90,7 @@ template <class Traits> struct LargeMMainloop {
     epilogue.start();
     if (!has_tile) return pdl_wait();
 
-    constexpr int EVEN_SHARE = 512 / (WARPGROUPS + 1) / Traits::BLOCKS_PER_SM / 8 * 8;
+    constexpr int EVEN_SHARE = 512 / (WARPGROUPS + 1) / 8 * 8;
     constexpr bool NEEDS_REGISTERS = Traits::REGISTERS > EVEN_SHARE;
     if (warp < WARPS) {
       if constexpr (NEEDS_REGISTERS) setmaxnreg_inc<Traits::REGISTERS>();

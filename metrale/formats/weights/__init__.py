@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-import numpy as np
-
 from ...common import arrays
 from ...common.arrays import HALVES
 from .interface import Weight, WeightFormat
@@ -22,9 +20,9 @@ def format_of(weight: Weight) -> WeightFormat:
     return _QUANTIZED[weight.format] if is_quantized else unquantized(weight.dtype)
 
 
-def checked_weight(name: str, value: object, dtypes: tuple[np.dtype, ...] = HALVES) -> Weight:
-    """An argument that is a quantised tensor, or an array of one of `dtypes`."""
-    return value if isinstance(value, TENSOR_TYPES) else arrays.array(name, value, dtypes)
+def checked_weight(name: str, value: object) -> Weight:
+    """An argument that is a quantised tensor, or an array of 16-bit floats."""
+    return value if isinstance(value, TENSOR_TYPES) else arrays.array(name, value, HALVES)
 
 
 def shared_recipe(weights: Iterable[Weight]) -> str | None:

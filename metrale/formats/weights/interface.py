@@ -1,7 +1,8 @@
 """All that the GEMM, the experts, the blocks and the models know of a weight format.
 
 A format is a file here, in reference/formats/weights and in kernels/formats/weights. Each is listed
-beside its folder's interface: in `__init__.py`, or in `interface.cuh`.
+beside its folder's interface: in `__init__.py`, or in `interface.cuh`. A quantised format's tensor,
+quantiser and converters are a family of their own, as `nvfp4` is, and its K is a multiple of 16.
 """
 
 from abc import ABC, abstractmethod
@@ -45,7 +46,9 @@ class WeightStack(ABC):
 
 class WeightFormat(ABC):
     name: str
-    """For reprs, and for a quantised tensor's `format`."""
+    """For reprs. A quantised tensor's `format` and the twin's `name` must be the same."""
+    tensor_type: type
+    """Of a quantised format's weights."""
     twin: twins.WeightFormat
     """Its arithmetic, and what the plans need."""
     cuda_type: str

@@ -14,7 +14,10 @@ STRIP_ROWS = 32
 
 
 class WeightFormat(ABC):
-    """A module has one instance, under its `name` in capitals. A weight `w` is [N, K]."""
+    """A module has one instance, under its `name` in capitals.
+
+    A weight `w` has a `shape` [N, K] and, if it is quantised, that name as its `format`.
+    """
 
     name: str
     chunk_bytes: int
@@ -22,7 +25,10 @@ class WeightFormat(ABC):
     is_row_major: bool
     """If so, memory is read best in long runs of few rows."""
     small_m_chunk_ns: int
-    """What a warp of the small-M mainloop takes over a strip's chunk, apart from its tokens."""
+    """What a warp of the small-M mainloop takes over a strip's chunk, apart from its tokens.
+
+    This and `large_m_chunk_ns` only choose plans. Start from the nearest format's.
+    """
 
     @abstractmethod
     def large_m_chunk_ns(self, tokens: int) -> int:
