@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 
 from metrale import decode, fp8kv, gemm, moe, nvfp4, runtime, turboquant
+from metrale.reference import Gpu
 from metrale.reference.floats import BF16, E4M3, F32, U8
 from metrale.reference.gemm import SmallM, plan
 from metrale.testing import (
@@ -54,7 +55,9 @@ def test_a_case_follows_from_its_repr():
 def test_products_are_varied():
     cases = [Case("gemm.linear", seed) for seed in range(80)]
     shapes = [tuple(case.choices[size] for size in "mnk") for case in cases]
-    assert {isinstance(plan(*shape), SmallM) for shape in shapes if all(shape)} == {True, False}
+    # A whole H100 gives such small products to one kernel. test_stress.py plans these for two SMs.
+    plans = [plan(*shape, gpu=Gpu(90, 2)) for shape in shapes[1::4] if all(shape)]
+    assert {isinstance(each, SmallM) for each in plans} == {True, False}
     assert any(0 in shape for shape in shapes)
     assert any(k % 8 for _, _, k in shapes)
     assert len({case.choices["values"] for case in cases}) == 6
