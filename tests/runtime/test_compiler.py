@@ -86,7 +86,7 @@ def compiles(nvrtc, tmp_path, monkeypatch):
         compiler, "SOURCES", shutil.copytree(compiler.SOURCES, tmp_path / "kernels")
     )
     seen, real = [], compiler._compile
-    monkeypatch.setattr(compiler, "_compile", lambda *given: seen.append(given[0]) or real(*given))
+    monkeypatch.setattr(compiler, "_compile", lambda *given: seen.append(real(*given)) or seen[-1])
     return seen
 
 
@@ -112,10 +112,11 @@ def test_whatever_shapes_the_code_recompiles_it(compiles):
     "damage", [lambda b: b"", lambda b: b[:-99], lambda b: b[:99] + b"?" + b[100:]]
 )
 def test_a_damaged_cache_is_mended(compiles, damage):
-    code = compiler.cubin(*SMALL)
+    compiler.cubin(*SMALL)
     (file,) = compiler.cache_folder().iterdir()
     file.write_bytes(damage(file.read_bytes()))
-    assert compiler.cubin(*SMALL) == compiler.cubin(*SMALL) == code
+    # NVRTC puts the time into internal names, so two compiles need not give the same bytes.
+    assert compiler.cubin(*SMALL) == compiler.cubin(*SMALL) == compiles[-1]
     assert len(compiles) == 2
 
 
