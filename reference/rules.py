@@ -22,4 +22,4 @@ RULES = {80: AMPERE, 90: HOPPER}
 
 
 def rule_of(arch: int) -> Rule:
-    return AMPERE if arch < 90 else HOPPER
+    return RULES[max((first for first in RULES if first <= arch), default=min(RULES))]

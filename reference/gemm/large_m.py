@@ -14,12 +14,13 @@ from .order import GROUP_CHAINS
 _MOST_TOKENS = {(2, 1): 256, (1, 1): 192, (3, 1): 192, (2, 2): 128}
 """By warpgroups and warp_tiles."""
 _WIDTHS = (32, 64, 96, 128, 160, 176, 192, 224, 256)
-_SHARED_BYTES = 220 * 1024  # without barriers and padding
+_SHARED_BYTES = 220 * 1024  # of a block on Hopper, less its barriers and padding
 
 _LANE_REGISTERS = 512  # for each lane of the warps that share a scheduler: one of each warpgroup
 _PRODUCER_REGISTERS = (56, 32)  # enough, and the least that they run well with
 _STEP_REGISTERS = 8  # for each of a warp's tiles and each step in flight
-_OTHER_REGISTERS, _SPARE_REGISTERS = 24, 8
+_OTHER_REGISTERS = 24  # for addresses and counters
+_SPARE_REGISTERS = 8  # with fewer to spare, the compiler waits for each wgmma
 
 
 class Decomposition(IntEnum):
@@ -71,7 +72,7 @@ class LargeM(NamedTuple):
 
     @property
     def rounds(self) -> int:
-        """The parts that a block makes in turn. A pair may share four chains or four groups."""
+        """The parts of the sum that a block makes in turn: two, if a cluster shares four."""
         is_paired = self.decomposition == Decomposition.CLUSTER_SPLIT_K
         return 2 if is_paired and self.chain_count in (GROUP_CHAINS, 4 * GROUP_CHAINS) else 1
 
@@ -100,12 +101,12 @@ class LargeM(NamedTuple):
 
     @property
     def fits(self) -> bool:
-        """The staging has room for half a running total, but a split has other uses for it."""
+        """Whether shared memory holds what the registers do not, beside a deep enough pipeline."""
+        # The results' staging can lend room for half a running total, unless K is split.
         may_spill = self.splits == 1 and self.part_chains > 1
-        inbox_bytes, stage_bytes = (
-            self.tokens * self.rows * 4,
-            (self.tokens + self.rows) * 2 * CHUNK,
-        )
+        # Two rounds bring two halves of the peer's float32 sums. 16-bit weights need the most room.
+        inbox_bytes = self.tokens * self.rows * 4
+        stage_bytes = (self.tokens + self.rows) * X_CHUNK_BYTES
         has_stages = self.rounds == 1 or inbox_bytes + 3 * stage_bytes <= _SHARED_BYTES
         return has_stages and self.registers.spilled <= may_spill * self.sums // 8
 

@@ -13,6 +13,7 @@ MOST_RESIDENT_COLUMNS = 8192
 """Of a token that a prologue keeps in shared memory. More would not fit the norm's registers."""
 
 _MOST_TOKENS, _MOST_STRIPS, _MOST_K_WARPS = 32, 8, 4
+# The most weights in a pipeline's stage, and the same where K takes three stages or fewer.
 _STAGE_WEIGHT_BYTES, _SHORT_STAGE_WEIGHT_BYTES = 16 * 1024, 18 * 1024
 
 
