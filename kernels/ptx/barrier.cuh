@@ -42,16 +42,6 @@ DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("barrier.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Those two with no branch. The condition is the same in all lanes.
-DEVICE void named_barrier_sync_if(bool condition, int id, int threads) {
-  asm volatile("{.reg .pred go; setp.ne.u32 go, %0, 0; @go bar.sync %1, %2;}"
-               ::"r"(u32(condition)), "r"(id), "r"(threads) : "memory");
-}
-DEVICE void named_barrier_arrive_if(bool condition, int id, int threads) {
-  asm volatile("{.reg .pred go; setp.ne.u32 go, %0, 0; @go bar.arrive %1, %2;}"
-               ::"r"(u32(condition)), "r"(id), "r"(threads) : "memory");
-}
-
 // An mbarrier in shared memory. A phase ends when all arrivals and all expected bytes are in.
 struct Mbarrier {
   u64 state;

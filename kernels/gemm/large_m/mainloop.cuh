@@ -7,7 +7,7 @@
 // fragments of four are in the epilogue's memory.
 // Warps: the consumer warpgroups multiply. In one more warpgroup, warp 0 loads weights and warp 1 loads x, and warps 2
 // and 3 are the epilogue's. With GATHERS_X, warps 1 to 3 all gather x.
-// Barriers: a pipeline whose stage is one chunk, or 64 columns, of both operands; named barrier 2 to stagger chains.
+// Barriers: a pipeline whose stage is one chunk, or 64 columns, of both operands.
 //
 // A tile scheduler has next(tile), and x_of(tile) and weights_of(tile) for its TMA loads. Every thread asks for its
 // first tile before pdl_wait, so a scheduler that reads earlier kernels' results must wait itself. With VARIES_WIDTH,
@@ -203,7 +203,7 @@ template <class Traits> struct LargeMMainloop {
         int left = settings.end_chunk - settings.first_chunk;
         const auto run_chain = [&] {
           const int chunks = ROUNDS * PART_CHAINS == 1 ? left : min(left, settings.chain_chunks);
-          multiply<Scheduler::VARIES_WIDTH ? 1 : Traits::IN_FLIGHT>(sums, lane, at, chunks, warp);
+          multiply<Scheduler::VARIES_WIDTH ? 1 : Traits::IN_FLIGHT>(sums, lane, at, chunks);
           left -= chunks;
         };
 #pragma unroll 1
@@ -235,24 +235,18 @@ template <class Traits> struct LargeMMainloop {
   // IN_FLIGHT steps run while the next is decoded into registers of its own. The compiler reserves
   // those registers in every copy of this loop at once, so several widths can afford only one.
   template <int IN_FLIGHT, int TILES>
-  DEVICE void multiply(Sums<TILES>& sums, const typename Weights::Lane& lane, PipelineState& at, int chunks, int warp) {
+  DEVICE void multiply(Sums<TILES>& sums, const typename Weights::Lane& lane, PipelineState& at, int chunks) {
     // A branch among the wgmmas would make the compiler wait for each one, so the release is predicated.
     const u32 empty = map_shared_rank(pipeline.empty, settings.multicasts ? lane_id() % 2 : cluster_rank());
     const bool reports = opaque(lane_id() <= settings.multicasts);
     const auto release = [&](int stage) {
       cluster_mbarrier_arrive_if(reports && stage >= 0, empty + stage * sizeof(Mbarrier));
     };
-    // The second warpgroup saves two chunks for while the first adds its chain to the total. That gains 1.5% with wide
-    // tiles, and loses with narrow ones. The chain must outlast the pipeline, or the first could arrive twice.
-    constexpr bool STAGGERS = PART_CHAINS > 1 && WARPGROUPS == 2 && TOKENS > 128;
-    const bool staggers = chunks > settings.stages && settings.stages > 2;
-    const int waits_at = staggers && warp >= WARPGROUP_WARPS ? 2 : 0;
     int previous_stage = -1;
     pin(sums);
     __builtin_assume(chunks > 0);
 #pragma unroll 1
     for (int left = chunks; left; left--, at.advance(settings.stages)) {
-      if (STAGGERS) named_barrier_sync_if(left == waits_at, 2, CONSUMER_THREADS);
       pipeline.wait_full(at);
       const u64 x = k_major_descriptor(shared_address(stages[at.stage].x));
       Weights weights[WARP_TILES];
@@ -274,7 +268,6 @@ template <class Traits> struct LargeMMainloop {
       }
       previous_stage = at.stage;
     }
-    if (STAGGERS) named_barrier_arrive_if(staggers && warp < WARPGROUP_WARPS, 2, CONSUMER_THREADS);
     wgmma_wait<0>();
     pin(sums);
     release(previous_stage);
