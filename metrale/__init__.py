@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from . import (
+        attention,
         checkpoints,
         decode,
         fp8kv,
         gemm,
+        kv,
         models,
         moe,
         nvfp4,
@@ -22,10 +24,12 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "attention",
     "checkpoints",
     "decode",
     "fp8kv",
     "gemm",
+    "kv",
     "models",
     "moe",
     "nvfp4",

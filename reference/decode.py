@@ -60,10 +60,14 @@ def split_heads(
     q_norm: np.ndarray | None = None,
     k_norm: np.ndarray | None = None,
     eps: float = 1e-6,
+    rope_dim: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     (batch, tokens, width), count = qkv.shape, heads + 2 * kv_heads
     head_dim = width // count
-    half = ceil_div(head_dim, 2)
+    half, turning = ceil_div(head_dim, 2), ceil_div(rope_dim or head_dim, 2)
+    # A lane's pairs of dimensions: those that turn together, and then the others.
+    lows = np.r_[:turning, 2 * turning : half + turning]
+    highs = np.r_[turning : 2 * turning, half + turning : 2 * half]
 
     def of(rows: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, ...]:
         x = rows.astype(F32).reshape(*positions.shape, count, head_dim)
@@ -71,13 +75,13 @@ def split_heads(
         for part, weight in (q, q_norm), (k, k_norm):
             if weight is not None:
                 squares = padded(part * part, 2 * half)
-                total = _in_rounds(squares[..., :half] + squares[..., half:], 32)
+                total = _in_rounds(squares[..., lows] + squares[..., highs], 32)
                 part[...] = _normed(part, total, weight, eps)
         if rope is not None and starts is not None:
             is_known = (positions >= 0) & (positions < len(rope[0]))
-            cos, sin = np.full((2, *positions.shape, 1, half), np.nan, F32)
+            cos, sin = np.full((2, *positions.shape, 1, turning), np.nan, F32)
             cos[is_known], sin[is_known] = (table[positions[is_known], None] for table in rope)
-            low, high = np.split(x[..., : heads + kv_heads, :], 2, axis=-1)
+            low, high = np.split(x[..., : heads + kv_heads, : 2 * turning], 2, axis=-1)
             low[...], high[...] = low * cos - high * sin, high * cos + low * sin
         return tuple(round_to(part, qkv.dtype) for part in (q, k, v))
 

@@ -20,7 +20,7 @@ LOG2_E = np.float32(np.log2(np.e))
 _LN_2 = np.float32(np.log(2))
 
 
-def polynomial(coefficients: list[float], x: np.ndarray) -> np.ndarray:
+def _polynomial(coefficients: list[float], x: np.ndarray) -> np.ndarray:
     value = np.full_like(x, coefficients[0])
     for coefficient in coefficients[1:]:
         value = fma(value, x, coefficient)
@@ -31,7 +31,9 @@ def polynomial(coefficients: list[float], x: np.ndarray) -> np.ndarray:
 def exp2(x: np.ndarray) -> np.ndarray:
     clamped = x.clip(-160, 160)
     whole = np.rint(clamped)
-    return np.ldexp(polynomial([*_EXP2, 1], clamped - whole), np.nan_to_num(whole).astype(np.int32))
+    return np.ldexp(
+        _polynomial([*_EXP2, 1], clamped - whole), np.nan_to_num(whole).astype(np.int32)
+    )
 
 
 @np.errstate(all="ignore")
@@ -39,7 +41,7 @@ def exp2_of_negative(x: np.ndarray) -> np.ndarray:
     rounder = np.float32(1.5 * 2**23 + 127)
     clamped = np.maximum(x, -127)
     shifted = clamped + rounder
-    power = polynomial([*_EXP2, 1], clamped - (shifted - rounder))
+    power = _polynomial([*_EXP2, 1], clamped - (shifted - rounder))
     return power * (shifted.view(np.int32) << 23).view(F32)
 
 
@@ -48,15 +50,18 @@ def exp(x: np.ndarray) -> np.ndarray:
     return exp2(x * LOG2_E)
 
 
+def reciprocal(x: np.ndarray) -> np.ndarray:
+    return 1 / np.where(x >= 2.0**125, np.inf, x)
+
+
 def sigmoid(x: np.ndarray) -> np.ndarray:
-    denominator = 1 + exp(-x)
-    return 1 / np.where(denominator >= 2.0**125, np.inf, denominator)
+    return reciprocal(1 + exp(-x))
 
 
 @np.errstate(under="ignore")
 def _log1p_plus(t: np.ndarray, addend: np.ndarray) -> np.ndarray:
     ratio = t / (2 + t)
-    series = polynomial([2 / odd for odd in range(15, 0, -2)], ratio * ratio)
+    series = _polynomial([2 / odd for odd in range(15, 0, -2)], ratio * ratio)
     return fma(series, ratio, addend)
 
 

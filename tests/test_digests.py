@@ -8,6 +8,7 @@ from pathlib import Path
 
 import helpers.decode
 import helpers.fp8kv
+import helpers.paged
 import helpers.turboquant
 import numpy as np
 import pytest
@@ -110,6 +111,7 @@ CASES = {
     },
     **{f"route/{name}": partial(routed, name) for name in reference.moe.routing.SCORINGS},
     **helpers.turboquant.DIGEST_CASES,
+    **helpers.paged.DIGEST_CASES,
     **helpers.fp8kv.DIGEST_CASES,
     **helpers.decode.DIGEST_CASES,
 }

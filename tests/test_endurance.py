@@ -9,8 +9,9 @@ import pytest
 from helpers import any_tensor, assert_all_same, assert_same_bytes, gaussian, host, on
 from helpers.decode import attention_weights, mlp_weights, quantized
 from helpers.moe import layer
+from helpers.paged import MIXED, Case, Scene
 
-from metrale import decode, fp8kv, gemm, moe, nvfp4, reference, runtime, turboquant
+from metrale import attention, decode, fp8kv, gemm, kv, moe, nvfp4, reference, runtime, turboquant
 from metrale.reference.floats import BF16
 from metrale.reference.gemm import LargeM
 
@@ -37,18 +38,27 @@ def mixture(tokens, device):
 
 def decoder(bits, batch, device):
     """A prompt, and a step that chooses a token. The cache starts anew each time."""
-    attention = decode.Attention(**quantized(attention_weights(512, 6, 2, 64))).to(device)
+    block = decode.Attention(**quantized(attention_weights(512, 6, 2, 64))).to(device)
     mlp = decode.Mlp(**quantized(mlp_weights(512, 352))).to(device)
     cache = turboquant.Cache(batch, 2, 64, 101, bits=bits, device=device)
     rope, x = decode.rope_tables(101, 64, device=device), on(device, gaussian(0, batch, 100, 512))
 
     def call():
         cache.reset()
-        prompt = decode.attention(x, attention, cache, rope=rope)
-        y = decode.mlp(decode.attention(prompt[:, -1], attention, cache, rope=rope), mlp)
+        prompt = decode.attention(x, block, cache, rope=rope)
+        y = decode.mlp(decode.attention(prompt[:, -1], block, cache, rope=rope), mlp)
         return [prompt, y, decode.sample(y, temperature=1, top_k=40, top_p=0.9)]
 
     return call
+
+
+def paged(form, device):
+    """Prompts and steps in one call. Each starts anew or goes back, so it can be repeated."""
+    requests = [(before, min(count, 32) if before else count) for before, count in MIXED]
+    scene = Scene(Case(form, 16, 1, 4, 64, requests), device)
+    scene.write_history()
+    batch, (q, k, v) = scene.batch(), (on(device, x) for x in (scene.q, *scene.new_tokens()))
+    return lambda: attention.attend(q, scene.pool, batch, k=k, v=v, return_lse=True)
 
 
 def sparse(queries, heads, device):
@@ -71,6 +81,7 @@ CALLS = {
     "gemm/split": partial(product, 64, 250, 8192, x_recipe="modelopt"),
     **{f"moe/{tokens}": partial(mixture, tokens) for tokens in (1, 18, 150)},
     **{f"decoder/{bits}": partial(decoder, bits, n) for bits, n in [(16, 1), (4, 2), ("qjl", 1)]},
+    **{f"paged/{form}": partial(paged, form) for form in ("bf16", "fp8", "4bit")},
     "fp8kv/few": partial(sparse, 2, 9),
     "fp8kv/many": partial(sparse, 18, 128),
 }
@@ -161,6 +172,15 @@ def test_wild_indices_leave_the_context_alive(cp, dtype):
     assert not embedded[~is_past].any()
     rope, qkv = decode.rope_tables(4, 8, device="cuda"), on("cuda", gaussian(0, 9, 1, 24))
     assert np.isnan(host(decode.split_heads(qkv, 1, 1, rope=rope, starts=wild(9))[0])).all()
+
+    q = on("cuda", gaussian(0, 40, 4, 64))
+    for form in "bf16", "4bit":
+        pool, starts = kv.Pool(4, 16, 1, 64, form, 2, "cuda"), cp.asarray([0, 39, 40])
+        sound = starts, cp.asarray([39, 90]), cp.zeros((2, 6), int), cp.arange(2)
+        for index, array in enumerate(sound):
+            batch = kv.Batch(*sound[:index], wild(*array.shape), *sound[index + 1 :])
+            y = host(attention.attend(q, pool, batch, k=q[:, :1], v=q[:, :1]))
+            assert index == 0 or np.isnan(y[-1]).all()
 
     pool, rows = fp8kv.new_pool(2, 64, device="cuda"), on("cuda", gaussian(0, 128, 512))
     fp8kv.write_entries(*pool, rows, None, cp.arange(128))

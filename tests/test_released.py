@@ -6,9 +6,12 @@ import pkgutil
 
 import numpy as np
 import pytest
-from helpers import DATA, assert_same_bytes, gaussian, host, on
+from helpers import DATA, assert_same_bytes, gaussian, host, on, relative_error
+from helpers.attention import float64_attention
 
 from metrale import decode, fp8kv, moe, turboquant
+from metrale.reference.floats import BF16, F32
+from metrale.reference.kv.ring import ring_start_at
 
 FOLDER = DATA / "released"
 EXPECTED = np.load(FOLDER / "expected.npz")
@@ -27,6 +30,25 @@ def decoded(cache):
 def test_a_saved_cache(device, bits):
     cache = turboquant.Cache.load(FOLDER / f"cache-{bits}.safetensors", device=device)
     assert_same_bytes(decoded(cache), EXPECTED[f"cache-{bits}"])
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 16, "qjl"])
+def test_a_saved_cache_goes_on_and_is_saved_anew(device, bits, tmp_path):
+    cache = turboquant.Cache.load(FOLDER / f"cache-{bits}.safetensors", device=device, capacity=999)
+    before, shape = cache.lengths, (cache.batch, 70, cache.kv_heads, cache.head_dim)
+    q, k, v = (on(device, gaussian(seed, *shape, dtype=cache.dtype or BF16)) for seed in range(3))
+    output = host(turboquant.attend(q, cache, k=k, v=v, dtype=F32))
+    cache.save(tmp_path / "kv")
+    held = decoded(turboquant.Cache.load(tmp_path / "kv"))
+    assert_same_bytes(held, decoded(cache))
+    for request, length in enumerate(before):
+        own, old = held[:, request, : length + 70], EXPECTED[f"cache-{bits}"][:, request, :length]
+        kept = length if bits in (16, "qjl") else min(ring_start_at(length), length)
+        assert_same_bytes(own[:, :kept], old[:, :kept])
+        given = np.concatenate([old, [host(k)[request], host(v)[request]]], axis=1, dtype=F32)
+        assert relative_error(own, given) < {16: 1e-9, 4: 0.1, 3: 0.2, 2: 0.35, "qjl": 0.45}[bits]
+        exact, _ = float64_attention(q[request, -1:], *own)
+        assert relative_error(output[request, -1:], exact) < 2.0**-7
 
 
 def test_snapshots(device):

@@ -73,7 +73,8 @@ def interrupt(patch, step):
         (runtime.Launch, "__call__"),
         (runtime, "empty"),
         (arrays, "deliver"),
-        (reference.kv.View, "append"),
+        (reference.kv.View, "write"),
+        (reference.attention, "attend"),
     ]:
         patch.setattr(owner, name, counted(getattr(owner, name)))
 

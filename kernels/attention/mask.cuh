@@ -1,35 +1,33 @@
-// Which tokens a query sees. The decode, prefill and merge kernels all ask here, and reference/attention/mask.py is the
-// twin. A new mask is a field of Mask (and of PackedMask in metrale/attention/inputs.py) and a rule in `visible_to`.
+// Which tokens a query sees, and what becomes of its scores. reference/attention/mask.py is the twin.
 //
-// The kernels rely on what holds for every mask so far: a query sees all tokens before its `end`, and a later query
-// sees no fewer. A mask that hides earlier tokens, such as a sliding window, must also change these:
-//   Visible::before and shifted    which keep only the end
-//   a Reader's is_visible          which may test a whole quantisation group, and not each token (formats/kv/codes.cuh)
-//   a Reader's unmasked            the steps in which nothing is tested
-//   prefill/work.cuh               the same for tiles, as `unmasked` and `is_masked`, and its shift for the ring
-//   prefill/producer.cuh           which hides values that are not finite only in masked tiles
+// The kernels rely on two things: a query sees one range of positions, and neither end of a later query's is earlier.
 #pragma once
-#include "kv/lengths.cuh"
+#include "common/exponential.cuh"
+#include "kv/view.cuh"
 
 namespace metrale::attention {
 
-struct Visible {
-  int end;  // also the length at which the query finds the cache, which decides the tokens that are still exact
+using kv::Range;
 
-  DEVICE bool contains(int position) const { return position < end; }
-  DEVICE Visible before(int limit) const { return {min(end, limit)}; }
-  DEVICE Visible shifted(int distance) const { return {end + distance}; }
+struct Mask {
+  int is_causal;  // if not, every query is at the request's last token
+  int window;     // the most tokens that a query sees, with its own
+
+  // The end is also the length at which the query finds the cache, which decides the tokens that are still exact.
+  DEVICE Range visible_to(const kv::Request& request, int query) const {
+    const int end = is_causal ? request.before() + query + 1 : request.length;
+    return {max(end - window, 0), end};
+  }
 };
 
-// If causal, a request's queries are the tokens of its latest append, and each sees those up to its own. Otherwise all
-// of the batch's queries see all tokens.
-struct Mask {
-  int is_causal;
+// cap * tanh(score / cap). Scores, and `limit`, are in units of log 2.
+struct SoftCap {
+  float limit, inverse;  // zeros for none
 
-  DEVICE int queries_of(kv::Span span, int most) const { return is_causal ? span.length - span.before : most; }
-  DEVICE int first_new(kv::Span span) const { return is_causal ? span.before : span.length; }
-  DEVICE Visible visible_to(kv::Span span, u32 query) const {
-    return {is_causal ? int(span.before + query + 1) : span.length};
+  DEVICE float operator()(float score) const {
+    const float x = score * inverse, square = x * x;
+    const float far = fmaf(reciprocal(1.f + ex2(x * (2 * LOG2_E))), -2.f * limit, limit);
+    return square < 0x1p-6f ? score * fmaf(fmaf(square, 2.f / 15, -1.f / 3), square, 1.f) : far;
   }
 };
 

@@ -1,10 +1,10 @@
 // Merges finished attention results over separate tokens into the result over all of them.
 //
-// Shapes: outputs[split][query][column] of Traits::Element, and lses[split][query].
-// Grid: a thread for each four columns of a query, with whole warps for each query. No barriers.
+// Shapes: outputs[part][query][column] of Traits::Element, and lses[part][query].
+// Grid: a thread for each four columns of a query. No barriers.
 #pragma once
-#include "attention/merge.cuh"
 #include "attention/output.cuh"
+#include "ptx/pdl.cuh"
 
 namespace metrale::attention {
 
@@ -12,27 +12,35 @@ template <class Element> struct MergeParams {
   const Element* outputs;
   const float* lses;
   i64 queries;
-  int splits;
+  int parts;
   Output output;
 };
 
 template <class Traits> __global__ void merge_outputs(const MergeParams<typename Traits::Element> params) {
   pdl_launch_dependents();
-  const MergeTask<1> task(thread_in_grid(), params.output.columns);
+  const int columns = params.output.columns, vectors = ceil_div(columns, VECTOR_COLUMNS);
+  const i64 query = thread_in_grid() / vectors;
+  const int column = (thread_in_grid() - query * vectors) * VECTOR_COLUMNS;
   pdl_wait();
-  if (task.query >= params.queries) return;
+  if (query >= params.queries) return;
 
-  const Partial whole = merge_partials<1>(params.splits, [&](int split) {
-    const i64 row = split * params.queries + task.query;
-    const int columns = params.output.columns;
-    Partial partial = {{params.lses[row] * LOG2_E, 1.f}};
+  Partial<VECTOR_COLUMNS> whole;
+#pragma unroll 4
+  for (int part = 0; part < params.parts; ++part) {
+    const i64 row = part * params.queries + query;
+    Partial<VECTOR_COLUMNS> partial = {{params.lses[row] * LOG2_E, 1.f}};
 #pragma unroll
-    for (int i = 0; i < Partial::COLUMNS; ++i)
-      partial.sums.at[i] = to_float(params.outputs[row * columns + min(task.column + i, columns - 1)]);
+    for (int i = 0; i < VECTOR_COLUMNS; ++i)
+      partial.sums[i] = to_float(params.outputs[row * columns + min(column + i, columns - 1)]);
     // Other libraries leave NaN in an empty result.
-    return params.lses[row] == MASKED ? Partial{} : partial;
-  });
-  params.output.write(task.query, task.column, whole);
+    whole.merge(params.lses[row] == MASKED ? Partial<VECTOR_COLUMNS>{} : partial);
+  }
+  const float inverse = whole.state.inverse_sum();
+  Sums values;
+#pragma unroll
+  for (int i = 0; i < VECTOR_COLUMNS; ++i) values.at[i] = normalized(whole.sums[i], inverse);
+  params.output.write_sums(query, column, values);
+  if (column == 0) params.output.write_lse(query, whole.state);
 }
 
 }  // namespace metrale::attention

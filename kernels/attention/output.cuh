@@ -1,20 +1,20 @@
 // Normalises a query's sums, and stores them with their log-sum-exp.
 #pragma once
-#include "attention/softmax_state.cuh"
+#include "attention/softmax.cuh"
 
 namespace metrale::attention {
 
 template <class Float>
-DEVICE void store_columns(void* outputs, int columns, i64 query, int column, const Partial::Sums& values) {
-  struct alignas(Partial::COLUMNS * sizeof(Float)) Rounded { Float at[Partial::COLUMNS]; } rounded;
+DEVICE void store_columns(void* outputs, int columns, i64 query, int column, const Sums& values) {
+  struct alignas(VECTOR_COLUMNS * sizeof(Float)) Rounded { Float at[VECTOR_COLUMNS]; } rounded;
   Float* const first = static_cast<Float*>(outputs) + query * columns + column;
 #pragma unroll
-  for (int i = 0; i < Partial::COLUMNS; ++i) rounded.at[i] = round_to<Float>(values.at[i]);
-  if (columns % Partial::COLUMNS == 0) {
+  for (int i = 0; i < VECTOR_COLUMNS; ++i) rounded.at[i] = round_to<Float>(values.at[i]);
+  if (columns % VECTOR_COLUMNS == 0) {
     *reinterpret_cast<Rounded*>(first) = rounded;
   } else {
 #pragma unroll
-    for (int i = 0; i < Partial::COLUMNS; ++i)
+    for (int i = 0; i < VECTOR_COLUMNS; ++i)
       if (column + i < columns) first[i] = rounded.at[i];
   }
 }
@@ -28,7 +28,7 @@ struct Output {
   int columns;
   FloatType type;
 
-  DEVICE void write_sums(i64 query, int column, const Partial::Sums& values) const {
+  DEVICE void write_sums(i64 query, int column, const Sums& values) const {
     if (type == BF16_TYPE) store_columns<BF16>(outputs, columns, query, column, values);
     else if (type == F16_TYPE) store_columns<F16>(outputs, columns, query, column, values);
     else store_columns<float>(outputs, columns, query, column, values);
@@ -40,12 +40,12 @@ struct Output {
     lses[query] = state.sum == 0.f ? MASKED : lse;
   }
 
-  DEVICE void write(i64 query, int column, Partial whole) const {
-    const float inverse = whole.state.inverse_sum();
-#pragma unroll
-    for (float& sum : whole.sums.at) sum *= inverse;
-    if (column < columns) write_sums(query, column, whole.sums);
-    if (column == 0) write_lse(query, whole.state);
+  DEVICE void write(i64 query, int column, float value) const {
+    if (column >= columns) return;
+    if (type == F32_TYPE) static_cast<float*>(outputs)[query * columns + column] = value;
+    else
+      static_cast<u16*>(outputs)[query * columns + column] =
+          type == BF16_TYPE ? round_to<BF16>(value).bits : round_to<F16>(value).bits;
   }
 };
 

@@ -1,114 +1,90 @@
-// The online softmax, for each of the two ways that a tensor core can hold queries. Both end in a SoftmaxState.
+// The online softmax and the merge, for every attention kernel. reference/attention/softmax.py is the twin.
+// Scores are in units of log 2, and a weight is 2^(score - max).
 #pragma once
-#include "attention/softmax_state.cuh"
-#include "ptx/mma.cuh"
+#include "common/exponential.cuh"
+#include "common/warp.cuh"
 
 namespace metrale::attention {
 
-// Decode's, for one warp whose scores and sums have a column for each query. As mma.sync leaves them, lane 4g + t holds
-// rows g and g + 8 of the queries 2t and 2t + 1 in each set of eight. A row is a token in a tile of scores, and a
-// dimension in a tile of sums. If FOLDED there are only four queries, and the last four columns hold further tokens.
-template <int SETS, int SUM_TILES, bool FOLDED> struct ColumnSoftmax {
-  static constexpr int FIRST_SHARER = FOLDED ? 2 : 4;
-  SoftmaxState states[SETS][2];  // until `finalize`, a state's sum holds only this lane's tokens
-  float sums[SUM_TILES][SETS][4] = {};
+// The max of no scores. It is finite, so that a masked score of minus infinity can be subtracted from it.
+constexpr float EMPTY_MAX = -0x1.fffffep127f;
+#define MASKED (-__uint_as_float(metrale::INFINITY_BITS))
 
-  DEVICE ColumnSoftmax() {
-#pragma unroll
-    for (int query = 0; query < 2 * SETS; ++query) states[query / 2][query % 2] = SoftmaxState::empty();
-  }
+// Neighbours first.
+template <int COUNT, class At> DEVICE float pairwise_sum(At at, int first = 0) {
+  if constexpr (COUNT == 1) return at(first);
+  else return pairwise_sum<COUNT / 2>(at, first) + pairwise_sum<COUNT / 2>(at, first + COUNT / 2);
+}
 
-  // Turns scores into weights, and counts them.
-  template <int TILES> DEVICE void update(float (&scores)[TILES][SETS][4]) {
-    float maxes[SETS][2];
-    bool rises = false;
-#pragma unroll
-    for (int query = 0; query < 2 * SETS; ++query) {
-      const int set = query / 2, odd = query % 2;
-      float& max = maxes[set][odd] = states[set][odd].max;
-#pragma unroll
-      for (auto& tile : scores) max = fmaxf(max, fmaxf(tile[set][odd], tile[set][2 + odd]));
-      rises |= max > states[set][odd].max;
-    }
-    if (__any_sync(ALL_LANES, rises)) raise_max(maxes);
-#pragma unroll
-    for (auto& tile : scores)
-#pragma unroll
-      for (int i = 0; i < 4 * SETS; ++i) tile[i / 4][i % 4] = states[i / 4][i % 2].add(tile[i / 4][i % 4]);
-  }
+// The factors of two weighted sums that are merged.
+struct Shares {
+  float own, other;
 
-  // Completes the sums of weights. One becomes NaN if any of its query's weighted sums is not finite.
-  DEVICE void finalize() {
-#pragma unroll
-    for (int query = 0; query < 2 * SETS; ++query) {
-      const int set = query / 2, odd = query % 2;
-      float &sum = states[set][odd].sum, zeros[2] = {};
-#pragma unroll
-      for (auto& tile : sums)
-        zeros[0] = fmaf(tile[set][odd], 0.f, zeros[0]), zeros[1] = fmaf(tile[set][2 + odd], 0.f, zeros[1]);
-      if (!FOLDED || lane_t() < 2) sum += zeros[0] + zeros[1];
-      sum = sum_across<FIRST_SHARER, 16>(sum);
-    }
-  }
-
-  // To the largest of these maxes among the lanes that share a query.
-  DEVICE void raise_max(const float (&maxes)[SETS][2]) {
-#pragma unroll
-    for (int query = 0; query < 2 * SETS; ++query) {
-      const int set = query / 2, odd = query % 2;
-      const float rescale = states[set][odd].raise_max(max_across<FIRST_SHARER, 16>(maxes[set][odd]));
-#pragma unroll
-      for (auto& tile : sums) tile[set][odd] *= rescale, tile[set][2 + odd] *= rescale;
-    }
-  }
+  DEVICE float merged(float own_sum, float other_sum) const { return fmaf(other_sum, other, own_sum * own); }
 };
 
-// Prefill's, for one row, which the four lanes of a quad share. Other instructions hardly overlap with wgmma: each one
-// for each score adds about 10 us to 4,096 tokens on an H100. The exponential, which is a polynomial for the twin's
-// sake, is the limit, so this softmax has a cheaper one of its own, and takes 11.5 instructions a score.
-//
-// A score is counted downwards from a ceiling, in units of RANGE octaves. One saturating FMA then scales it, shifts it
-// and keeps it in the exponential's range. The ceiling lies SLACK octaves above the score that last raised it, and a
-// weight is 2^HIGHEST there. FP16 needs all of its range; BF16 must leave room for the sums of large values.
-template <class Half> struct RowSoftmax {
-  static constexpr float SLACK = 4.f, HIGHEST = is_same<Half, F16> ? 15.f : SLACK, RANGE = 127.f + HIGHEST;
-  float ceiling = EMPTY_MAX, sum = 0.f;  // of this lane's weights
+// Of one query.
+struct alignas(8) SoftmaxState {
+  float max, sum;
 
-  // 2^(HIGHEST - RANGE * depth), within 3e-6, for a depth from 0 to 1. The lowest octave is only tiny; 1 gives zero.
-  static DEVICE float weight_at(float depth) {
-    constexpr float ROUNDER = 0x1.8p23f + HIGHEST;
-    const float shifted = fmaf(depth, -RANGE, ROUNDER), fraction = fmaf(depth, -RANGE, ROUNDER - shifted);
-    float power = 0x1.3a02ccp-7f;
-    power = fmaf(power, fraction, 0x1.c9fc46p-5f);
-    power = fmaf(power, fraction, 0x1.ec0378p-3f);
-    power = fmaf(power, fraction, 0x1.62e12cp-1f);
-    return __uint_as_float(__float_as_uint(fmaf(power, fraction, 1.f)) + (__float_as_uint(shifted) << 23));
-  }
+  static DEVICE SoftmaxState empty() { return {EMPTY_MAX, 0.f}; }
+  static DEVICE SoftmaxState of_sink(float sink) { return {min_or_nan(sink * LOG2_E, -EMPTY_MAX), 1.f}; }
 
-  // Turns the products of the upper or the lower row into weights. Returns the factor by which the sums are rescaled.
-  template <int TILES> DEVICE float update(float (&products)[TILES][4], int half, float gain) {
-    float peaks[2] = {products[0][2 * half], products[0][2 * half + 1]};
+  // Turns a tile's scores into weights, and returns the factor by which the weighted sums must be rescaled.
+  // LANES lanes have COUNT scores each, as score(i). Lane 4j + t has the j-th run of the tokens 8n + 2t and
+  // 8n + 2t + 1, as a tensor core's quad does. Until `gathered`, `sum` holds only the tokens of this lane's t.
+  //
+  // Weights that will be rounded to FP16 go up to 2^15, since it would lose those far below one.
+  template <int LANES, int COUNT, class Weight = BF16, class Score> DEVICE float update(Score score) {
+    constexpr bool IS_F16 = is_same<Weight, F16>;
+    float peaks[2] = {IS_F16 ? MASKED : max, IS_F16 ? MASKED : max};
 #pragma unroll
-    for (int i = 2; i < 2 * TILES; ++i) peaks[i % 2] = max_or_nan(peaks[i % 2], products[i / 2][2 * half + i % 2]);
-    float peak = max_or_nan(peaks[0], peaks[1]);
+    for (int i = 0; i < COUNT; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], score(i));
+    const float peak = max_across<1, LANES / 2>(fmaxf(peaks[0], peaks[1]));
+    const float higher = IS_F16 ? fmaxf(max, __fadd_ru(peak, -15.f)) : peak, rescale = ex2(max - higher);
 #pragma unroll
-    for (int bit = 1; bit <= 2; bit *= 2) peak = max_or_nan(peak, __shfl_xor_sync(ALL_LANES, peak, bit));
-    peak = __fmul_rd(peak, gain);  // rounded up, a huge score could lie a whole range below itself
-    const float higher = peak <= ceiling ? ceiling : peak + SLACK / RANGE;
-    const float rescale = exp2_of_negative((ceiling - higher) * RANGE);
-    ceiling = higher, sum *= rescale;
-#pragma unroll
-    for (int i = 0; i < 2 * TILES; ++i) {
-      float& product = products[i / 2][2 * half + i % 2];
-      sum += product = weight_at(__saturatef(fmaf(product, -gain, ceiling)));
-    }
+    for (int i = 0; i < COUNT; ++i) score(i) = ex2(score(i) - higher);
+    max = higher, sum = fmaf(sum, rescale, sum_across<4, LANES / 2>(pairwise_sum<COUNT>(score)));
     return rescale;
   }
 
-  // The sum is NaN if the max or `poison` is not finite.
-  DEVICE SoftmaxState state(float poison) const {
-    const float max = max_or_nan(fmaf(ceiling, RANGE, -HIGHEST), EMPTY_MAX);
-    return {max, sum_across<1, 2>(fmaf(max, 0.f, sum) + poison)};
+  DEVICE SoftmaxState gathered() const { return {max, sum_across<1, 2>(sum)}; }
+
+  DEVICE Shares merge(SoftmaxState other) {
+    const float higher = fmaxf(max, other.max);
+    const Shares shares = {ex2(max - higher), ex2(other.max - higher)};
+    max = higher, sum = shares.merged(sum, other.sum);
+    return shares;
+  }
+
+  // The factor that turns weighted sums into the output.
+  DEVICE float inverse_sum() const { return sum == 0.f ? 0.f : 1.f / sum; }
+};
+
+// No kernel keeps the sign of a sum that is zero, so this drops it.
+DEVICE float normalized(float sum, float factor) { return fmaf(sum, factor, 0.f); }
+
+// For accumulators with a row for each query, as the tensor core leaves them.
+template <int TILES> DEVICE void rescale_rows(float (&sums)[TILES][4], const float (&rescales)[2]) {
+  if (__all_sync(ALL_LANES, rescales[0] == 1.f && rescales[1] == 1.f)) return;
+#pragma unroll
+  for (int i = 0; i < 4 * TILES; ++i) sums[i / 4][i % 4] *= rescales[i % 4 / 2];
+}
+
+// Neighbouring columns.
+constexpr int VECTOR_COLUMNS = 4;
+using Sums = Vector<float, VECTOR_COLUMNS>;
+
+// A partial is attention over some of the tokens: its state, and the weighted sums of their values. A thread holds
+// COUNT of its columns.
+template <int COUNT> struct Partial {
+  SoftmaxState state = {EMPTY_MAX, 0.f};
+  float sums[COUNT] = {};
+
+  DEVICE void merge(Partial other) {
+    const Shares shares = state.merge(other.state);
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) sums[i] = shares.merged(sums[i], other.sums[i]);
   }
 };
 

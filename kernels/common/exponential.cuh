@@ -1,11 +1,16 @@
-// Exponentials and logarithms from plain arithmetic, which reference/elementary.py repeats exactly.
-// The GPU's own approximations cannot be reproduced on a CPU.
+// Exponentials and logarithms, which reference/elementary.py repeats exactly.
 #pragma once
 #include "common/types.cuh"
 
 namespace metrale {
 
 constexpr float LOG2_E = 0x1.715476p0f, LN_2 = 0x1.62e430p-1f;
+
+// The GPU's own 2^x, in one instruction. Below 2^-126 it gives zero.
+DEVICE float ex2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 // 2^fraction, from -1/2 to 1/2.
 DEVICE float exp2_near_zero(float fraction) {
@@ -37,14 +42,15 @@ DEVICE float exp2_of_negative(float x) {
 
 DEVICE float exp_of(float x) { return exp2_of(x * LOG2_E); }
 
-// 1 / (1 + e^-x), or 0 if that is 2^-125 or less. In this range one Newton step makes the reciprocal exact, as it
-// does inside the compiler's own division, whose branch for other ranges is left out.
-DEVICE float sigmoid(float x) {
-  const float denominator = 1.f + exp_of(-x);
+// 1 / x from 1 on, or 0 if that is 2^-125 or less. In this range one Newton step makes it exact, as it does inside the
+// compiler's own division, whose branch for other ranges is left out.
+DEVICE float reciprocal(float x) {
   float guess;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(denominator));
-  return denominator >= 0x1p125f ? 0.f : fmaf(guess, fmaf(-denominator, guess, 1.f), guess);
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(x));
+  return x >= 0x1p125f ? 0.f : fmaf(guess, fmaf(-x, guess, 1.f), guess);
 }
+
+DEVICE float sigmoid(float x) { return reciprocal(1.f + exp_of(-x)); }
 
 // log(1 + t) + addend, for t from 0 to 1, by the series of 2 atanh(t / (2 + t)).
 DEVICE float log1p_plus(float t, float addend) {

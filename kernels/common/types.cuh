@@ -24,6 +24,7 @@ template <bool FIRST, class A, class B> using Conditional = typename Choice<FIRS
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 constexpr u32 INFINITY_BITS = 0x7F800000;
+#define NOT_A_NUMBER __uint_as_float(0x7FFFFFFF)  // the one that arithmetic gives
 constexpr float LARGEST_F16 = 65504.f, LARGEST_BF16 = 0x1.FEp127f;
 
 template <class Int> __host__ DEVICE constexpr Int ceil_div(Int a, int b) { return (a + b - 1) / b; }
@@ -37,6 +38,13 @@ DEVICE int warp_id() { return uniform(threadIdx.x / WARP); }
 
 // Hides where a value came from, so that it is kept in a register and not recomputed in a loop.
 DEVICE u32 opaque(u32 value) { return __shfl_sync(ALL_LANES, value, lane_id()); }
+
+// The reverse: what follows from it is worked out anew, where there are no registers to keep that.
+DEVICE int lane_id_again() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
 
 // (a & b) | c in one instruction; the compiler spends two when b and c are constants.
 DEVICE u32 and_or(u32 a, u32 b, u32 c) {
@@ -144,7 +152,7 @@ DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 template <class Item, int COUNT> DEVICE void pin(Item (&items)[COUNT]) {
 #pragma unroll
-  for (Item& item : items) pin(item);
+  for (int i = 0; i < COUNT; ++i) pin(items[i]);
 }
 
 }  // namespace metrale

@@ -11,8 +11,12 @@ template <int FIRST, int LAST, class Number> DEVICE Number sum_across(Number val
   return value;
 }
 
-// Ignores NaN.
+// Of values that are not NaN.
 template <int FIRST, int LAST> DEVICE float max_across(float value) {
+  if constexpr (FIRST == 1 && LAST == WARP / 2) {
+    const auto ordered = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };  // as integers are; its own inverse
+    return __int_as_float(ordered(__reduce_max_sync(ALL_LANES, ordered(__float_as_int(value)))));
+  }
 #pragma unroll
   for (int bit = FIRST; bit <= LAST; bit *= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
   return value;
@@ -22,7 +26,7 @@ template <int FIRST, int LAST> DEVICE float max_across(float value) {
 template <int LANES> DEVICE float hadamard_across(float value) {
 #pragma unroll
   for (int bit = 1; bit < LANES; bit *= 2)
-    value = __shfl_xor_sync(ALL_LANES, value, bit) + (lane_id() & bit ? -value : value);
+    value = fmaf(value, lane_id() & bit ? -1.f : 1.f, __shfl_xor_sync(ALL_LANES, value, bit));
   return value;
 }
 

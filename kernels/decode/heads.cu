@@ -1,16 +1,17 @@
 // Splits a fused product, [request][token][heads + 2 kv_heads][WIDTH], into queries, keys and values, and gives the
 // first two their norm and their RoPE.
 //
-// Traits: Element and a head's WIDTH. If IS_IN_RUNS, its halves alternate in runs of ROPE_RUN. If it APPENDS, the keys
-//   and values go straight into a cache of the plain KV format.
-// Grid: `request_blocks` for each request. A warp takes one head of one token, and a lane holds the dimensions i and
-//   i + HALF, which turn together. Barriers: __syncthreads if it APPENDS, once the length is known.
+// Traits: Element, a head's WIDTH, and the ROPE_WIDTH of its first dimensions, which turn. If IS_IN_RUNS, its halves
+//   alternate in runs of ROPE_RUN. If IS_PACKED, it is one run of tokens, whose positions the batch gives. If it
+//   APPENDS, the keys and values go straight into a pool of the plain KV format.
+// Grid: `request_blocks` for each request. A warp takes one head of one token, and a lane holds pairs of dimensions
+//   that turn together. Barriers: __syncthreads if it APPENDS to a cache, once the length is known.
 #pragma once
 #include "decode/norm.cuh"
 #include "decode/rope.cuh"
-#include "formats/kv/plain.cuh"
-#include "kv/reservation.cuh"
+#include "kv/view.cuh"
 #include "ptx/pdl.cuh"
+#include "ptx/prefetch.cuh"
 
 namespace metrale::decode {
 
@@ -22,17 +23,22 @@ template <class Element> struct HeadsParams {
   const int* starts;  // each request's first position, `start_stride` apart
   int start_stride, request_blocks, tokens, heads, kv_heads;
   float eps;
-  kv::Request* lengths;
+  kv::Batch batch;
   kv::View view;
 };
 
 template <class Traits> struct Head {
   static constexpr int WIDTH = Traits::WIDTH, HALF = ceil_div(WIDTH, 2), PAIRS = ceil_div(HALF, WARP);
+  static constexpr int TURNING = ceil_div(Traits::ROPE_WIDTH, 2);
   float values[PAIRS][2];
   Angle angles[PAIRS];
 
-  static DEVICE int dimension(int pair, int side) { return pair * WARP + lane_id() + side * HALF; }
-  static DEVICE bool has(int pair, int side) { return dimension(pair, 0) < HALF && dimension(pair, side) < WIDTH; }
+  static DEVICE int number_of(int pair) { return pair * WARP + lane_id(); }
+  static DEVICE bool turns(int pair) { return TURNING == HALF || number_of(pair) < TURNING; }
+  static DEVICE int dimension(int pair, int side) {
+    return number_of(pair) + (turns(pair) ? side * TURNING : side ? HALF : TURNING);
+  }
+  static DEVICE bool has(int pair, int side) { return number_of(pair) < HALF && dimension(pair, side) < WIDTH; }
 
   static DEVICE u32 place_of(u32 dimension) {
     const u32 low = dimension % HALF;
@@ -41,12 +47,12 @@ template <class Traits> struct Head {
 
   static DEVICE void prefetch_angles(const RopeTables& rope, i64 position) {
     const float* table = lane_id() < 16 ? rope.cosines : rope.sines;
-    if (u64(position) < rope.positions) prefetch_line(table + position * HALF + lane_id() % 16 * HALF / 16);
+    if (u64(position) < rope.positions) prefetch_line(table + position * TURNING + lane_id() % 16 * TURNING / 16);
   }
 
   DEVICE void load_angles(const RopeTables& rope, i64 position) {
 #pragma unroll
-    for (int pair = 0; pair < PAIRS; ++pair) angles[pair] = rope.at(position, dimension(pair, 0), HALF);
+    for (int pair = 0; pair < PAIRS; ++pair) angles[pair] = rope.at(position, number_of(pair), TURNING);
   }
 
   template <class Use> DEVICE void for_each_value(Use use) {
@@ -66,6 +72,7 @@ template <class Traits> struct Head {
   DEVICE void turn() {
 #pragma unroll
     for (int pair = 0; pair < PAIRS; ++pair) {
+      if (!turns(pair)) continue;
       const auto [low, high] = values[pair];
       values[pair][0] = angles[pair].turned(low, high, false);
       values[pair][1] = angles[pair].turned(high, low, true);
@@ -86,8 +93,12 @@ __global__ void split_heads(const __grid_constant__ HeadsParams<typename Traits:
   const i64 row = i64(request) * params.tokens + token;
   const float* const gains = kind < 2 ? params.gains[kind] : nullptr;
   const bool turns = kind < 2 && params.rope.cosines;
-  auto read_position = [&] {
-    return turns ? i64(__ldcg(params.starts + i64(request) * params.start_stride)) + token : 0;
+  const auto packed_request = [&] { return params.batch.request_of(token); };
+  const auto position_in = [&](const kv::Request& of) { return of.before() + i64(token) - of.first_token; };
+  const auto read_position = [&]() -> i64 {
+    if (!turns) return 0;
+    if constexpr (Traits::IS_PACKED) return position_in(packed_request());
+    else return i64(__ldcg(params.starts + i64(request) * params.start_stride)) + token;
   };
   const i64 guess = read_position();  // it has seldom changed by the end of the wait
   if (turns) Head<Traits>::prefetch_angles(params.rope, guess);
@@ -104,16 +115,23 @@ __global__ void split_heads(const __grid_constant__ HeadsParams<typename Traits:
     if (turns) head.turn();
     if (own == wanted) head.for_each_value([&](float value, int at) { target[at] = round_to<Element>(value); });
   };
-  if constexpr (Traits::APPENDS) {
-    const kv::NewTokens tokens = {{}, nullptr, params.tokens};
-    const kv::Reservation reservation(params.lengths, request, tokens, params.view.capacity, params.request_blocks);
-    const i64 position = reservation.span.before + token;
-    if (kind && position >= reservation.span.length) return;
-    using Rows = kv::ExactRows<kv::PlainFormat<Traits>>;
-    if (kind) target = Rows(params.view, tokens, kv::Side(kind - 1), request, index, 0).slot(position);
+  const auto append = [&](const kv::Request& to, i64 position) {
+    if (kind) {
+      if (position < to.before() || position >= to.length) return;
+      const kv::Place place = kv::Sequence{params.view, params.batch, {}, to, index}.find(position);
+      if (place.block < 0) return;
+      target = reinterpret_cast<Element*>(params.view.at(kv::Side(kind - 1), place, index));
+    }
     store_at(position);
-  } else {
+  };
+  if constexpr (!Traits::APPENDS) {
     store_at(read_position());
+  } else if constexpr (Traits::IS_PACKED) {
+    const kv::Request to = packed_request();
+    append(to, position_in(to));
+  } else {
+    const kv::Appending appending(params.batch, request, nullptr, params.request_blocks);
+    append(appending.request, appending.request.before() + token);
   }
 }
 

@@ -1,6 +1,6 @@
 // The numbers in a row of the FP8 cache: E4M3 codes, and the scales that multiply them.
 #pragma once
-#include "common/types.cuh"
+#include "formats/e4m3.cuh"
 
 namespace metrale::fp8kv {
 
@@ -27,24 +27,9 @@ template <class Format> DEVICE float decode_scale(u32 stored) {
   return fmaf(power, 0.f, power);
 }
 
-// Two codes as an FP16 pair, which holds them exactly.
-DEVICE u32 widen_codes(u16 codes) {
-#if HOPPER
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
-  return pair;
-#else
-  // Moved into place, a code reads 256 times too small. Only NaN carries into the top exponent bit.
-  const u32 spread = __byte_perm(codes, 0, 0x1404);
-  const u32 sizes = spread >> 1 & 0x3F803F80;
-  const u32 nans = (sizes + 0x00800080) & 0x40004000;
-  return multiply_pairs<F16>((spread & 0x80008000) | sizes | nans, 0x5C005C00);
-#endif
-}
-
 // Two codes times their scale in float32, rounded to a BF16 pair.
 template <class Format> DEVICE u32 decode_codes(u16 codes, float scale) {
-  const u32 pair = widen_codes(codes);
+  const u32 pair = widen_e4m3(codes);
   const float low = to_float(F16{u16(pair)}), high = to_float(F16{u16(pair >> 16)});
   if (!Format::IS_UE8M0) return round_to_pair<BF16>(low * scale, high * scale);
   // BF16 holds a code and a power of two exactly, which saves an instruction.

@@ -3,7 +3,7 @@
 #pragma once
 #include "decode/elementwise.cuh"
 #include "decode/rope.cuh"
-#include "kv/lengths.cuh"
+#include "kv/counter.cuh"
 
 namespace metrale::gemm {
 
@@ -56,9 +56,9 @@ template <class Half> class RopeAppendEpilogue {
  public:
   struct Params {
     decode::RopeTables rope;
-    kv::Request* request;
-    Half *keys, *values;  // [kv_heads][capacity][head_dim]
-    int heads, kv_heads, head_dim, capacity;
+    kv::Counter* counter;
+    Half *keys, *values;  // [kv_heads][block_tokens][head_dim]
+    int heads, kv_heads, head_dim, block_tokens, capacity;
   };
 
   DEVICE RopeAppendEpilogue(const Params& to, EpilogueRow<Half> at)
@@ -66,7 +66,7 @@ template <class Half> class RopeAppendEpilogue {
     const u32 row = at.row, head = row / to.head_dim, key_head = head - to.heads, value_head = key_head - to.kv_heads;
     is_query = head < to.heads, turns = head < to.heads + to.kv_heads && to.rope.cosines;
     low = row % to.head_dim / WARP * RUN + lane_id() % RUN;
-    const u64 slots = u64(to.capacity) * to.head_dim;
+    const u64 slots = u64(to.block_tokens) * to.head_dim;
     target = is_query ? at.y + head * to.head_dim
              : key_head < to.kv_heads ? to.keys + key_head * slots : to.values + value_head * slots;
     target += low + lane_id() / RUN * (to.head_dim / 2);
@@ -74,7 +74,7 @@ template <class Half> class RopeAppendEpilogue {
 
   // Each step starts the loads that the next one needs.
   DEVICE void load_with_x() {
-    if (appends) before = __ldcg(&to.request->span.length);
+    if (appends) before = __ldcg(&to.counter->span.length);
   }
 
   DEVICE void load_source(i64, Half&) const {}
@@ -82,7 +82,7 @@ template <class Half> class RopeAppendEpilogue {
   DEVICE void before_mainloop() {
     if (!appends) return;
     growth.measure(uniform(before), 1, 1, to.capacity);
-    if (lane_id() == 0) growth.report(*to.request, warps);
+    if (lane_id() == 0) growth.report(*to.counter, warps);
     if (turns) angle = to.rope.at(growth.span.before, low, to.head_dim / 2);
   }
 
@@ -90,7 +90,7 @@ template <class Half> class RopeAppendEpilogue {
     const float own = to_float(result), other = __shfl_xor_sync(ALL_LANES, own, RUN);
     const Half value = round_to<Half>(turns ? angle.turned(own, other, lane_id() >= RUN) : own);
     if (is_query || !growth.fault) target[is_query ? 0 : u64(growth.span.before) * to.head_dim] = value;
-    growth.settle(*to.request, warps);
+    growth.settle(*to.counter, warps);
   }
 
  private:

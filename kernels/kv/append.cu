@@ -1,20 +1,19 @@
-// Appends new keys and values, [request][token][head][WIDTH], to a cache of Traits::Format, and advances its lengths.
+// Writes new keys and values, [token][head][WIDTH], to a pool of Traits::Format. It advances a cache's counters too.
 //
-// Grid: [request][block][head], with `head_blocks` for each head. The format's Encoder gives the warps their roles.
-// Barriers: __syncthreads, once the length is known.
+// Grid: x is the blocks of each request in turn, and y the head. A request has a block for each `block_tokens` of its
+// new tokens; in a packed batch it may have one more. The format's Encoder gives the warps their roles.
+// Barriers: __syncthreads, once the request is known, and the Encoder's.
 #pragma once
 #include "formats/kv/format.cuh"
-#include "kv/reservation.cuh"
 #include "ptx/pdl.cuh"
 
 namespace metrale::kv {
 
 struct AppendParams {
   View view;
-  Request* lengths;
-  NewTokens tokens;
-  int head_blocks;
-  int advances_ring;  // if not, the ring keeps the tokens that the new ones' queries see, and advance_ring must follow
+  Batch batch;
+  NewTokens fresh;
+  FastDivisor block_tokens;
 };
 
 template <class Traits>
@@ -22,22 +21,40 @@ __global__ void __launch_bounds__(CODEC_THREADS, Traits::Format::BLOCKS_PER_SM)
     append_tokens(const __grid_constant__ AppendParams params) {
   using Encoder = typename Traits::Format::Encoder;
   __shared__ typename Encoder::Shared shared;
+  const Batch& batch = params.batch;
   pdl_launch_dependents();
-  const int heads = params.view.heads, blocks = params.head_blocks, head = blockIdx.x % heads;
-  const CodecTask task = {int(blockIdx.x / heads / blocks), head, int(blockIdx.x / heads % blocks), blocks};
   shared.fill(params.view);
+  Turn turn = {0, int(gridDim.x / batch.requests)};
+  int number = blockIdx.x / turn.blocks;
+  turn.block = blockIdx.x - number * turn.blocks;
   pdl_wait();
-  const Reservation reservation(params.lengths, task.request, params.tokens, params.view.capacity, blocks * heads);
-  Encoder::append(params.view, params.tokens, task, reservation.span, params.advances_ring, shared);
+  if (!batch.counters) {
+    const auto first_block = [&](int request) {
+      return params.block_tokens.quotient(batch.start_of(request)) + request;
+    };
+    number = batch.last_within(blockIdx.x, first_block);
+    const int first = first_block(number);
+    turn = {int(blockIdx.x) - first, int(first_block(number + 1)) - first};
+    if (turn.block < 0 || turn.block >= turn.blocks) return;
+  }
+  const Appending appending(batch, number, params.fresh.counts, turn.blocks * gridDim.y);
+  const Sequence sequence = {params.view, batch, params.fresh, appending.request, int(blockIdx.y)};
+  if (sequence.request.count && !sequence.request.is_bad()) Encoder::append(sequence, turn, shared);
 }
 
-// For a format that HAS_RING: moves the latest append's tokens into it. Grid: [request][head]. No barriers.
-template <class Traits> __global__ void __launch_bounds__(CODEC_THREADS) advance_ring(const AppendParams params) {
+// For a format that HAS_RING. More than SPARE_TOKENS would push tokens that their queries see out of the ring, so they
+// enter it here, after attention. Grid: (request, head). Barriers: __syncthreads.
+template <class Traits>
+__global__ void __launch_bounds__(CODEC_THREADS) advance_ring(const __grid_constant__ AppendParams params) {
   pdl_launch_dependents();
   pdl_wait();
-  const int request = blockIdx.x / params.view.heads, head = blockIdx.x % params.view.heads;
-  const Span span = params.lengths[request].span;
-  ExactWriter<typename Traits::Format>(params.view, params.tokens, request, head, span.before).fill_ring(span);
+  const Request request = params.batch.request(blockIdx.x);
+  if (request.count <= SPARE_TOKENS) return;
+  const Sequence sequence = {params.view, params.batch, params.fresh, request, int(blockIdx.y)};
+  const Slot<typename Traits::Format> slot = {sequence};
+  const Held held = slot.held();
+  __syncthreads();
+  if (slot.serves(held, request.before())) slot.advance(held);
 }
 
 }  // namespace metrale::kv

@@ -1,5 +1,4 @@
-// Turns some requests' tokens in a cache of Traits::Format into dense rows of Traits::Output. 16-bit rows are for
-// prefill attention, which reads a ring where it lies, so they leave out its tokens.
+// Turns the tokens of a batch's requests, in a pool of Traits::Format, into rows of float32.
 //
 // Grid: x is [request][head], and the blocks along y share that head's tokens. Even warps take keys, and odd ones
 // values; `pair` numbers the two of each. Barriers: __syncthreads, if the format has tables to fill.
@@ -9,29 +8,26 @@
 
 namespace metrale::kv {
 
-template <class Output> struct DequantizeParams {
+struct DequantizeParams {
   View view;
-  const Request* lengths;
-  DenseRows<Output> rows;
-  int skips_idle;  // the requests that the latest append gave no tokens
+  Batch batch;
+  Decoded decoded;
 };
 
 template <class Traits>
-__global__ void __launch_bounds__(CODEC_THREADS)
-    dequantize_tokens(const __grid_constant__ DequantizeParams<typename Traits::Output> params) {
+__global__ void __launch_bounds__(CODEC_THREADS) dequantize_tokens(const __grid_constant__ DequantizeParams params) {
   using Decoder = typename Traits::Format::Decoder;
   __shared__ typename Decoder::Shared shared;
   pdl_launch_dependents();
-  const auto rows = params.rows;  // read where they lie, they cost 30 registers and a block on each SM
-  const Side side = Side(warp_id() % 2);
-  const int pair = warp_id() / 2, heads = params.view.heads;
-  const int head = blockIdx.x % heads, request = rows.first_request + blockIdx.x / heads;
-  const CodecTask task = {request, head, int(blockIdx.y), int(gridDim.y)};
   shared.fill(params.view);
   pdl_wait();
-  const Span span = request < rows.end_request ? params.lengths[request].span : Span{};
-  const int length = params.skips_idle && span.length == span.before ? 0 : span.length;
-  Decoder::dequantize(params.view, rows, task, side, pair, length, shared);
+  const int heads = params.view.heads;
+  const NewTokens none = {};
+  Sequence sequence = {params.view, params.batch, none, params.batch.request(blockIdx.x / heads),
+                       int(blockIdx.x % heads)};
+  sequence.request.length = min(sequence.request.length, params.decoded.tokens);
+  const Turn turn = {int(blockIdx.y), int(gridDim.y)};
+  Decoder::dequantize(sequence, params.decoded, turn, Side(warp_id() % 2), warp_id() / 2, shared);
 }
 
 }  // namespace metrale::kv

@@ -12,6 +12,8 @@ template <class Traits> struct RowShape : Traits {
   static constexpr int SLICES = Traits::WIDTH / MMA_DEPTH, RUN = SLICES % 2 ? 4 : 8;
 };
 
+constexpr int IN_ORDER = 2;  // the run with which a slice is 16 neighbours, each at its own k
+
 // The dimension that is the tensor core's k in a slice.
 template <int RUN> DEVICE int dimension_of(int slice, int k) {
   const int own = 4 * slice + k / 8 * 2 + k % 2;
@@ -37,16 +39,10 @@ template <int BYTES> struct Bytes {
 };
 
 // Loads this lane's words of an array that LANES lanes share in turns of TURN words.
-// What is read ONCE should leave the caches first, and not push out what has been prefetched.
-template <int LANES, int TURN, bool ONCE = false, int WORDS>
+template <int LANES, int TURN, int WORDS>
 DEVICE void load_turns(u32 (&words)[WORDS], const void* array, int lane) {
 #pragma unroll
   for (int first = 0; first < WORDS; first += TURN) {
-    if constexpr (ONCE && TURN == 4) {
-      const uint4 four = __ldcs(static_cast<const uint4*>(array) + first / 4 * LANES + lane);
-      words[first] = four.x, words[first + 1] = four.y, words[first + 2] = four.z, words[first + 3] = four.w;
-      continue;
-    }
     const auto turn = Bytes<4 * TURN>::load(static_cast<const u32*>(array) + first * LANES + lane * TURN);
 #pragma unroll
     for (int i = 0; i < TURN; ++i) words[first + i] = turn.at[i];
@@ -63,16 +59,11 @@ template <int LANES, int TURN, int WORDS> DEVICE void store_turns(const u32 (&wo
   }
 }
 
-// The most words, up to a 16-byte load, that divide a lane's share.
-__host__ DEVICE constexpr int longest_turn(int words) { return words % 4 == 0 ? 4 : 2 - words % 2; }
-
 // 16-bit values. Slice j's pair for k = 2t is pairs[2j], and that for k = 2t + 8 is pairs[2j + 1].
 template <class F> struct Row {
   u32 pairs[2 * F::SLICES];
 
-  template <bool ONCE = false> DEVICE void load(const void* row) {
-    load_turns<4, F::RUN / 2, ONCE>(pairs, row, lane_t());
-  }
+  DEVICE void load(const void* row) { load_turns<4, F::RUN / 2>(pairs, row, lane_t()); }
   DEVICE u32 low(int slice) const { return pairs[2 * slice]; }
   DEVICE u32 high(int slice) const { return pairs[2 * slice + 1]; }
 };
@@ -82,8 +73,6 @@ template <class F> struct ByteRow {
   using Half = typename F::Element;
   u32 fours[F::SLICES];
 
-  DEVICE void load(const void* row) { load_turns<4, F::RUN / 4>(fours, row, lane_t()); }
-  DEVICE void store(void* row) const { store_turns<4, F::RUN / 4>(fours, row, lane_t()); }
   DEVICE u32 low(int slice) const { return widen(__byte_perm(fours[slice], 0, 0x4140)); }
   DEVICE u32 high(int slice) const { return widen(__byte_perm(fours[slice], 0, 0x4342)); }
 

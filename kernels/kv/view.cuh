@@ -1,86 +1,113 @@
-// Where a KV cache keeps its tokens. A view owns nothing, and its format (formats/kv/format.cuh) gives its arrays their
-// meaning. docs/layouts.md has the bytes, and reference/kv/formats.py their sizes.
+// Where a pool keeps its tokens. A view owns nothing, and its format (formats/kv/format.cuh) gives its arrays their
+// meaning. docs/layouts.md has the bytes.
 #pragma once
-#include "kv/lengths.cuh"
+#include "common/divisor.cuh"
+#include "kv/batch.cuh"
 
 namespace metrale::kv {
 
 enum Side { KEYS, VALUES };
 
-// A format that HAS_RING keeps a request's first tokens exact, and its latest ones too, in a ring. It quantises those
-// between in groups, each once the latest 32 tokens all lie beyond it.
-constexpr int EXACT_PREFIX = 4, GROUP_TOKENS = 32, RING_TOKENS = 2 * GROUP_TOKENS;
-DEVICE int groups_at(int length) { return max(length - EXACT_PREFIX - GROUP_TOKENS, 0) / GROUP_TOKENS; }
-DEVICE int ring_start_at(int length) { return EXACT_PREFIX + groups_at(length) * GROUP_TOKENS; }
+// Positions from `begin` to before `end`.
+struct Range {
+  int begin, end;
+
+  // The position is first + offset. With a constant `first`, that takes two instructions.
+  DEVICE bool contains(int first, int offset = 0) const { return u32(first + (offset - begin)) < max(end - begin, 0); }
+  DEVICE bool overlaps(int first, int count) const { return first < end && first + count > begin; }
+  DEVICE bool covers(int first, int count) const { return first >= begin && first + count <= end; }
+  DEVICE Range shifted(int distance) const { return {begin + distance, end + distance}; }
+};
+
+struct Place {
+  static constexpr int MISSING = -1;  // the id is outside the pool: a write is dropped, and a read gives NaN
+  static constexpr int UNWANTED = -2;
+  int block, offset;
+
+  DEVICE Place of_lane(int lane) const {
+    return {__shfl_sync(ALL_LANES, block, lane), __shfl_sync(ALL_LANES, offset, lane)};
+  }
+};
+
+// A block's id whose load has been issued. Nothing waits for it until `place`.
+struct Lookup {
+  int id = 0, offset = Place::UNWANTED;
+
+  DEVICE Place place(int blocks) const {
+    return {offset < 0 ? Place::UNWANTED : u32(id) < blocks ? id : Place::MISSING, offset};
+  }
+};
+
+// The tokens that a slot's ring holds.
+struct alignas(8) Held { int oldest, length; };
 
 struct View {
-  u8* sides[2];  // exact rows, or QJL's regions
-  u8* groups;
-  signed char* means;
-  float* mean_steps;
-  int heads, capacity;
+  u8* sides[2];  // keys and values; quantisation groups are all in the first
+  i64 block_bytes, head_bytes, token_bytes;
+  u32* scales;   // FP8's
+  u8 *exact_rows, *gains;  // these two and `held` are [slot][head], in a format with a ring (kv/ring.cuh)
+  Held* held;
+  int blocks, heads;
+  FastDivisor block_tokens;
   u32 sign_bits[2][8];  // set for each dimension that the rotation, or QJL's second one, negates
 
-  DEVICE u8* side(Side which) const { return which == KEYS ? sides[KEYS] : sides[VALUES]; }
-  DEVICE i64 head_index(int request, int head) const { return i64(request) * heads + head; }
-  DEVICE i64 first_group(int request, int head) const { return head_index(request, head) * groups_at(capacity); }
+  DEVICE u8* head_of(Side side, int block, int head) const {
+    return (side == KEYS ? sides[KEYS] : sides[VALUES]) + block * block_bytes + head * head_bytes;
+  }
+  DEVICE u8* at(Side side, Place place, int head) const {
+    return head_of(side, place.block, head) + place.offset * token_bytes;
+  }
 };
 
-// Keys and values to append, [request][token][head][WIDTH]. A request has counts[request] tokens, or all if it is null.
+// Keys and values to append, [token][head][WIDTH]; null if a call has none.
 struct NewTokens {
   const void* sides[2];
-  const int* counts;
-  int tokens;
+  const int* counts;  // for a cache's batch; may be null
+};
 
-  template <class F> DEVICE auto first_row(Side side, int request, int head, int heads) const {
-    return static_cast<const typename F::Element*>(sides[side]) + (i64(request) * tokens * heads + head) * F::WIDTH;
+// One KV head of one request.
+struct Sequence {
+  const View& view;
+  const Batch& batch;
+  const NewTokens& fresh;
+  Request request;
+  int head;
+
+  // For a position below the request's length.
+  DEVICE Lookup look_up(int position) const {
+    if (batch.counters) return {request.number, position};
+    if (request.is_bad()) return {Place::MISSING, 0};
+    const u32 column = view.block_tokens.quotient(position);
+    const int id = __ldcg(batch.block_table + i64(request.number) * batch.columns + column);
+    return {id, int(position - column * view.block_tokens.value)};
+  }
+  DEVICE Place find(int position) const { return look_up(position).place(view.blocks); }
+
+  template <class F> DEVICE auto new_row(Side side, int position) const {
+    const i64 row = i64(request.first_token + position - request.before()) * view.heads + head;
+    return static_cast<const typename F::Element*>(side == KEYS ? fresh.sides[KEYS] : fresh.sides[VALUES]) +
+           row * F::WIDTH;
   }
 };
 
-// Some requests' tokens as rows of floats: float32 [request][token][head][columns], or 16-bit with the head first.
-template <class Float> struct DenseRows {
-  static constexpr bool IS_NARROW = sizeof(Float) == 2;
-  Float *keys, *values;
-  int tokens, columns, first_request, end_request;
-
-  DEVICE Float* row(Side side, int request, int position, int head, int heads) const {
-    const i64 in_request = IS_NARROW ? i64(head) * tokens + position : i64(position) * heads + head;
-    return (side == KEYS ? keys : values) + (i64(request - first_request) * tokens * heads + in_request) * columns;
-  }
-
-  // The error of a code must not carry a large FP16 value to infinity.
-  static DEVICE float in_range(float value) {
-    return is_same<Float, F16> ? min_or_nan(max_or_nan(value, -LARGEST_F16), LARGEST_F16) : value;
-  }
-};
-
-// One head's exact keys or values in format F: held by the cache or, from `first_new` on, still among the new tokens.
-template <class F> struct ExactRows {
-  using Element = typename F::Element;
-  Element* held;
-  const Element* fresh;
-  int first_new, heads;
-
-  DEVICE ExactRows(const View& view, const NewTokens& tokens, Side side, int request, int head, int first_new)
-      : held(reinterpret_cast<Element*>(view.side(side)) +
-             view.head_index(request, head) * (F::HAS_RING ? EXACT_PREFIX + RING_TOKENS : view.capacity) * F::WIDTH),
-        fresh(tokens.first_row<F>(side, request, head, view.heads)), first_new(first_new), heads(view.heads) {}
-
-  static DEVICE u32 slot_of(u32 position) {
-    return !F::HAS_RING || position < EXACT_PREFIX ? position : EXACT_PREFIX + (position - EXACT_PREFIX) % RING_TOKENS;
-  }
-  DEVICE Element* slot(int position) const { return held + u64(slot_of(position)) * F::WIDTH; }
-  DEVICE auto new_row(int position) const { return fresh + u64(u32(position - first_new) * heads) * F::WIDTH; }
-
-  DEVICE const Element* at(int position) const {
-    const bool is_held = !F::HAS_RING || position < first_new;
-    const u32 held_row = slot_of(position), fresh_row = u32(position - first_new) * heads;
-    return (is_held ? held : fresh) + u64(is_held ? held_row : fresh_row) * F::WIDTH;
-  }
-};
-
-// The blocks that encode or decode one head of a request have four warps each, and take its tokens in turn.
+// The blocks that encode or decode a sequence have four warps each, and take its tokens in turn.
 constexpr int CODEC_WARPS = 4, CODEC_THREADS = CODEC_WARPS * WARP;
-struct CodecTask { int request, head, block, blocks; };
+struct Turn { int block, blocks; };
+
+// Decoded tokens, float32 [request][token][head][columns].
+struct Decoded {
+  float *keys, *values;
+  int tokens, columns;
+
+  DEVICE float* row(const Sequence& of, Side side, int position) const {
+    const i64 row = (i64(of.request.number) * tokens + position) * of.view.heads + of.head;
+    return (side == KEYS ? keys : values) + row * columns;
+  }
+};
+
+// The Shared of an encoder, a decoder or a reader that needs none.
+struct NoTables {
+  DEVICE void fill(const View&) {}
+};
 
 }  // namespace metrale::kv

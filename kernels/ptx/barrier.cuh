@@ -59,6 +59,10 @@ struct Mbarrier {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                  ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
+
+  DEVICE void expect_tx(u32 bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
 #define POLL_BARRIER "mbarrier.try_wait"
 #else
 #define POLL_BARRIER "mbarrier.test_wait"

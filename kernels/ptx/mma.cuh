@@ -29,6 +29,13 @@ DEVICE void ldmatrix_x4(u32 (&matrices)[4], u32 row_address) {
                : "r"(row_address) : "memory");
 }
 
+// The same, with each matrix transposed.
+DEVICE void ldmatrix_x4_trans(u32 (&matrices)[4], u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(row_address) : "memory");
+}
+
 // Transposes an 8x8 matrix of 16-bit values, of which lane 4g + t holds row g, columns 2t and 2t + 1.
 DEVICE u32 movmatrix_trans(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

@@ -20,6 +20,9 @@ DEVICE u64 mn_major_descriptor(u32 address, u32 chunk_bytes) {
   return k_major_descriptor(address) | chunk_bytes / 16 << 16;
 }
 
+// Only the low word changes, which spares the carry.
+DEVICE u64 advanced(u64 descriptor, u32 steps) { return descriptor >> 32 << 32 | u32(descriptor) + steps; }
+
 // 16-bit values in swizzled chunks.
 template <int HEIGHT, int LENGTH> struct alignas(1024) SwizzledTile {
   static constexpr int CHUNKS = ceil_div(2 * LENGTH, CHUNK_BYTES);
@@ -28,8 +31,12 @@ template <int HEIGHT, int LENGTH> struct alignas(1024) SwizzledTile {
   template <class Piece = Vector<u32, 4>> DEVICE Piece& piece(int row, int chunk, int number) {
     return *reinterpret_cast<Piece*>(chunks[chunk] + swizzled_offset(row, number));
   }
+  // The address of a piece, so many further along the row. The two numbers must share no bit.
+  static DEVICE u32 moved(u32 address, int pieces) {
+    return (address ^ pieces % 8 * 16) + pieces / 8 * sizeof(chunks[0]);
+  }
   DEVICE u64 step(int number) const {
-    return k_major_descriptor(shared_address(this)) + number / 4 * sizeof(chunks[0]) / 16 + number % 4 * 2;
+    return advanced(k_major_descriptor(shared_address(this)), number / 4 * sizeof(chunks[0]) / 16 + number % 4 * 2);
   }
 };
 
@@ -56,6 +63,16 @@ DEVICE void stmatrix_x2_trans(u32 row_address, u32 first, u32 second) {
                ::"r"(row_address), "r"(first), "r"(second) : "memory");
 }
 
+// The reverse of ldmatrix_x4, or of ldmatrix_x4_trans.
+template <bool TRANSPOSED> DEVICE void stmatrix_x4(u32 row_address, const u32 (&matrices)[4]) {
+#define STORE(order)                                                                         \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" order ".shared.b16 [%0], {%1, %2, %3, %4};" \
+               ::"r"(row_address), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3]) : "memory")
+  if constexpr (TRANSPOSED) STORE(".trans");
+  else STORE("");
+#undef STORE
+}
+
 // The experts use all up to 128, since steps of 32 alone waste 2 to 3% of a layer at 4,096 tokens.
 // The dense GEMM's 176 fills the last wave of some shapes.
 // With many more, the compiler runs out of registers and waits for each wgmma.
@@ -64,7 +81,8 @@ __host__ DEVICE constexpr bool is_wgmma_width(int columns) {
 }
 
 // The instruction names each sum, so each width needs its own list.
-#define SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define SUMS_4 "%0, %1, %2, %3"
+#define SUMS_16 SUMS_4 ", %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define SUMS_32 SUMS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SUMS_48 SUMS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define SUMS_56 SUMS_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
@@ -77,6 +95,7 @@ __host__ DEVICE constexpr bool is_wgmma_width(int columns) {
                           ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define BIND_FOUR(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define BIND_SIXTEEN(i) BIND_FOUR(i), BIND_FOUR(i + 1), BIND_FOUR(i + 2), BIND_FOUR(i + 3)
+#define BIND_4 BIND_FOUR(0)
 #define BIND_16 BIND_SIXTEEN(0)
 #define BIND_32 BIND_16, BIND_SIXTEEN(4)
 #define BIND_48 BIND_32, BIND_SIXTEEN(8)
@@ -90,7 +109,8 @@ __host__ DEVICE constexpr bool is_wgmma_width(int columns) {
 
 // The last seven arguments are the operands' numbers, which follow those of the sums.
 #define FOR_EACH_WIDTH(use)                                                                   \
-  static_assert(is_wgmma_width(8 * TILES), "no instruction of this width below");             \
+  static_assert(TILES == 1 || is_wgmma_width(8 * TILES), "no such instruction below");        \
+  FOR_WIDTH(use, 8, 4, "%4", "%5", "%6", "%7", "%8", "%9", "%10")                             \
   FOR_WIDTH(use, 32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22")                     \
   FOR_WIDTH(use, 64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")                     \
   FOR_WIDTH(use, 96, 48, "%48", "%49", "%50", "%51", "%52", "%53", "%54")                     \
@@ -121,12 +141,12 @@ DEVICE void wgmma_rs(float (&sums)[TILES][4], const u32 (&a)[4], u64 b, bool add
 }
 
 // With a from shared memory too.
-template <class Half, bool NEGATES_A = false, int TILES>
+template <class Half, int TILES>
 DEVICE void wgmma_ss(float (&sums)[TILES][4], u64 a, u64 b, bool adds) {
-#define FROM_SHARED(start, count, a_rows, b_rows, flag, sign, ...)                            \
+#define FROM_SHARED(start, count, a_rows, b_rows, flag, ...)                                  \
   asm volatile("{.reg .pred adds; setp.ne.u32 adds, " flag ", 0; "                            \
-               start a_rows ", " b_rows ", adds, " sign ", 1, 0, 0;}"                         \
-               : BIND_##count : "l"(a), "l"(b), "r"(u32(adds)), "n"(NEGATES_A ? -1 : 1))
+               start a_rows ", " b_rows ", adds, 1, 1, 0, 0;}"                                \
+               : BIND_##count : "l"(a), "l"(b), "r"(u32(adds)))
   FOR_EACH_WIDTH(FROM_SHARED)
 }
 

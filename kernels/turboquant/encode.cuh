@@ -25,9 +25,9 @@ template <class F> struct Cells {
   DEVICE u32 at(float place) const { return entries[__float_as_uint(__saturatef(place) * __uint_as_float(COUNT - 1))]; }
 };
 
-template <class F> DEVICE void load_tile(kv::Row<F> (&rows)[2], const kv::ExactRows<F>& source, int first) {
-  rows[0].load(source.at(first + lane_g()));
-  rows[1].load(source.at(first + lane_g() + 8));
+template <class F> DEVICE void load_step(kv::Row<F> (&rows)[2], const kv::ExactTokens<F>& tokens, int first) {
+  rows[0].load(tokens.at(first + lane_g()));
+  rows[1].load(tokens.at(first + lane_g() + 8));
 }
 
 // The mean of a group's keys, as signed bytes times a step.
@@ -37,18 +37,18 @@ template <class F> struct Mean {
   kv::ByteRow<F> codes;
   float step;
 
-  DEVICE void find(const kv::ExactRows<F>& keys, int first) {
+  DEVICE void find(const kv::ExactTokens<F>& tokens, int first) {
     const u32 share = round_to_pair<Half>(0.125f, 0.125f), quarter = round_to_pair<Half>(0.25f, 0.25f);
-    kv::Row<F> tiles[GROUP_TILES][2];
+    kv::Row<F> keys[GROUP_STEPS][2];
 #pragma unroll
-    for (int tile = 0; tile < GROUP_TILES; ++tile) load_tile(tiles[tile], keys, first + tile * MMA_ROWS);
+    for (int i = 0; i < GROUP_STEPS; ++i) load_step(keys[i], tokens, first + i * MMA_ROWS);
     float means[4 * SLICES], largest = 0.f;
 #pragma unroll
     for (int pair = 0; pair < 2 * SLICES; ++pair) {
       // Any mean will do, so a lane's four tokens are averaged in 16 bits.
       u32 own = 0;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) own = fma_pairs<Half>(tiles[i / 2][i % 2].pairs[pair], quarter, own);
+      for (int i = 0; i < 4; ++i) own = fma_pairs<Half>(keys[i / 2][i % 2].pairs[pair], quarter, own);
       float sums[4] = {};
       mma<Half>(sums, {share, share, share, share}, movmatrix_trans(own), 0);
 #pragma unroll
@@ -81,15 +81,22 @@ template <class F> struct Mean {
     }
   }
 
-  DEVICE void store(const kv::View& view, i64 group) const {
-    if (lane_g() == 0) codes.store(view.means + group * F::WIDTH);
-    if (lane_id() == 0) view.mean_steps[group] = step;
+  DEVICE void store(const StoredGroup<F>& group) const {
+    if (lane_g()) return;
+#pragma unroll
+    for (int slice = 0; slice < SLICES; ++slice)
+      group.mean(kv::dimension_of<F::RUN>(slice, 2 * lane_t())) = codes.fours[slice];
+    HalfGroup<F>& half = group.side(kv::Side(lane_t() % 2));
+    if (lane_t() < 2) half.mean_step = step;
+#pragma unroll
+    for (u32& word : half.padding)
+      if (lane_t() >= 2) word = 0;
   }
 };
 
 // Quantises 16 rotated tokens. Each gets the scale that gives its levels its own norm.
 template <kv::Side SIDE, class F, int SLICES>
-DEVICE void quantize_tile(u32* fragments, QuantizedGroup<F>& group, int tile, float (&rotated)[SLICES][8],
+DEVICE void quantize_step(u32* fragments, HalfGroup<F>& stored, int step, float (&rotated)[SLICES][8],
                           const Cells<F>& cells) {
   constexpr bool IS_KEYS = SIDE == kv::KEYS;
   // A lane has parts of two keys or four values, and shares each with the lanes that differ in these bits.
@@ -141,9 +148,9 @@ DEVICE void quantize_tile(u32* fragments, QuantizedGroup<F>& group, int tile, fl
     for (int i = 0; i < 8; ++i) {
       const u32 entry = cells.at(fmaf(rotated[slice][i], inverses[owner(i)], 0.5f));
       entry_sums[owner(i)] += entry;
-      fragment = __funnelshift_r(fragment, entry, Codes<F>::place_of(i + 1) - Codes<F>::place_of(i));
+      fragment = __funnelshift_r(fragment, entry, Quad<F>::place_of(i + 1) - Quad<F>::place_of(i));
     }
-    fragments[slice] = fragment >> 32 - Codes<F>::place_of(8);
+    fragments[slice] = fragment >> 32 - Quad<F>::place_of(8);
   }
 
   float level_squares = 1.f;
@@ -155,36 +162,39 @@ DEVICE void quantize_tile(u32* fragments, QuantizedGroup<F>& group, int tile, fl
   const float scale = sqrtf(square / level_squares) * ((IS_KEYS ? 2.f : 1.f) / F::WIDTH) * power;
   const int token = IS_KEYS ? 8 * rank + lane_g() : rank / 2 * 8 + 2 * lane_t() + rank % 2;
   // An infinite scale becomes NaN.
-  if (rank < OWN) group.scale(SIDE, tile * MMA_ROWS + token) = round_to<BF16>(fmaf(square, 0.f, scale));
+  if (rank < OWN) stored.scale(step * MMA_ROWS + token) = round_to<BF16>(fmaf(square, 0.f, scale));
 }
 
 template <kv::Side SIDE, class F>
-DEVICE void encode_group(const kv::View& view, i64 index, const kv::ExactRows<F>& source, int first,
-                         const Signs<F>& signs, const Cells<F>& cells) {
+DEVICE void encode_group(const kv::Slot<F>& slot, int number, const typename F::Element* channel_factors,
+                         const Cells<F>& cells) {
   constexpr int SLICES = F::SLICES;
-  auto& group = reinterpret_cast<QuantizedGroup<F>*>(view.groups)[index];
+  const int first = kv::EXACT_PREFIX + number * kv::GROUP_TOKENS;
+  const StoredGroup<F> group(slot.of, number);
+  if (!group.halves[0]) return;
+  const kv::ExactTokens<F> tokens = slot.tokens(SIDE);
   Mean<F> mean;
   if constexpr (SIDE == kv::KEYS) {
-    mean.find(source, first);
-    mean.store(view, index);
+    mean.find(tokens, first);
+    mean.store(group);
   }
-  u32 fragments[Codes<F>::FRAGMENTS] = {};
+  u32 fragments[GROUP_STEPS][SLICES + 1] = {};
 #pragma unroll 1  // code beyond 32 KB runs at less than half speed on an H100
-  for (int tile = 0; tile < GROUP_TILES; ++tile) {
-    kv::Row<F> rows[2];
-    load_tile(rows, source, first + tile * MMA_ROWS);
+  for (int step = 0; step < GROUP_STEPS; ++step) {
+    kv::Row<F> rows[2], factors;
+    load_step(rows, tokens, first + step * MMA_ROWS);
     if constexpr (SIDE == kv::KEYS) mean.subtract_from(rows);
     float rotated[SLICES][8];
-    kv::Row<F> flips;
-    flips.load(signs.bits[0]);
-    rotate<typename F::Element, SIDE == kv::VALUES>(rotated, rows, flips);
+    factors.load(channel_factors);
+    rotate<typename F::Element, SIDE == kv::VALUES>(rotated, rows, factors);
 #pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) fragments[slice] = fragments[SLICES + slice];
-    quantize_tile<SIDE>(fragments + SLICES, group, tile, rotated, cells);
+    for (int slice = 0; slice < SLICES; ++slice) fragments[0][slice] = fragments[1][slice];
+    quantize_step<SIDE>(fragments[1], group.side(SIDE), step, rotated, cells);
   }
-  Codes<F> codes;
-  codes.pack(fragments);
-  codes.store(group.codes[SIDE]);
+#pragma unroll
+  for (int i = 0; i < SLICES; i += 2)
+    Quad<F>::of({fragments[0][i], fragments[1][i], fragments[0][i + 1], fragments[1][i + 1]})
+        .store(group.side(SIDE).codes, i / 2);
 }
 
 }  // namespace metrale::turboquant

@@ -16,11 +16,11 @@ template <class F> struct alignas(128) LevelTable {
   static constexpr int ENTRY_BYTES = 128;
   uint4 entries[256 * ENTRY_BYTES / 16];
 
-  DEVICE void fill() {
+  DEVICE void fill(int thread, int threads) {
     constexpr int BITS = F::BITS, MASK = (1 << BITS) - 1;
     auto pair = [](int two) { return round_to_pair<BF16>(level_of<F>(two & MASK), level_of<F>(two >> BITS & MASK)); };
     // Two threads write an entry, and neighbours start at different banks.
-    for (int half = threadIdx.x; half < 512; half += blockDim.x) {
+    for (int half = thread; half < 512; half += threads) {
       const u32 first = pair(half / 2), second = BITS == 2 ? pair(half / 2 >> 4) : first;
 #pragma unroll
       for (int i = 0; i < 4; ++i) entries[4 * half + (half / 2 + i) % 4] = {first, second, first, second};

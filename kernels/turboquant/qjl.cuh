@@ -64,12 +64,12 @@ template <class F> struct Regions {
   static constexpr float NEGLIGIBLE = 1e-12f;
   u32 *codes, *signs, *norms;
 
-  DEVICE Regions(const kv::View& view, kv::Side side, int request, int head) {
+  DEVICE Regions(const kv::Sequence& of, kv::Side side) {
     const int sign_words = side == kv::KEYS ? SIGN_WORDS : 0;
-    const i64 slots = i64(view.heads) * view.capacity, first = i64(head) * view.capacity;
-    // Spare words follow each request, so that attention can read whole steps.
-    const i64 pitch = ceil_div(slots * (CODE_WORDS + sign_words + 1) + kv::GROUP_TOKENS * CODE_WORDS, 4) * 4;
-    u32* words = reinterpret_cast<u32*>(view.side(side)) + request * pitch;
+    const i64 capacity = of.view.block_tokens.value, slots = of.view.heads * capacity, first = of.head * capacity;
+    const i64 pitch = ceil_div(slots * (CODE_WORDS + sign_words + 1), 4) * 4;
+    u32* words =
+        reinterpret_cast<u32*>(side == kv::KEYS ? of.view.sides[0] : of.view.sides[1]) + of.request.number * pitch;
     codes = words + first * CODE_WORDS;
     signs = words + slots * CODE_WORDS + first * SIGN_WORDS;
     norms = words + slots * (CODE_WORDS + sign_words) + first;

@@ -8,17 +8,10 @@
 
 namespace metrale::turboquant {
 
-// The sign bits of 16-bit floats, for each of the format's ROTATIONS and each dimension.
-template <class F> struct alignas(16) Signs {
-  u16 bits[F::ROTATIONS][F::WIDTH];
-
-  DEVICE void fill(const u32 (&packed)[2][8]) {
-    for (int i = threadIdx.x; i < F::ROTATIONS * F::WIDTH; i += blockDim.x) {
-      const int rotation = i / F::WIDTH, index = i % F::WIDTH;
-      bits[rotation][index] = bool(packed[rotation][index / 32] >> index % 32 & 1) << 15;
-    }
-  }
-};
+// A channel's sign, from a view's bits.
+DEVICE float signed_by(const u32 (&sign_bits)[8], u32 channel, float value) {
+  return __uint_as_float(__float_as_uint(value) ^ sign_bits[channel / 32] >> channel % 32 << 31);
+}
 
 template <class F, int SLICES, int COUNT> DEVICE void mix_slices(float (&values)[SLICES][COUNT]) {
 #pragma unroll
@@ -45,16 +38,18 @@ template <class F, int SLICES, int COUNT> DEVICE void mix_slices(float (&values)
   }
 }
 
-// Rotates 16 rows, of which this lane gives g and g + 8. The tensor core does the first four stages, so each slice
-// comes out in the order of an A operand: [row, dimension] or, if TRANSPOSED, [dimension, row].
+// Rotates 16 rows, of which this lane gives g and g + 8, with a factor for each channel in place of its sign. The
+// tensor core does the first four stages, so each slice comes out in the order of an A operand: [row, dimension] or, if
+// TRANSPOSED, [dimension, row].
 template <class Type, bool TRANSPOSED, class F>
-DEVICE void rotate(float (&rotated)[F::SLICES][8], const kv::Row<F> (&rows)[2], const kv::Row<F>& signs) {
+DEVICE void rotate(float (&rotated)[F::SLICES][8], const kv::Row<F> (&rows)[2], const kv::Row<F>& factors) {
   auto entry = [](int k) { return __popc(lane_g() & k) % 2 ? -1.f : 1.f; };
-  const u32 plus = round_to_pair<Type>(entry(2 * lane_t()), entry(2 * lane_t() + 1)), minus = plus ^ 0x80008000;
+  const u32 plus = round_to_pair<Type>(entry(2 * lane_t()), entry(2 * lane_t() + 1));
 #pragma unroll
   for (int slice = 0; slice < F::SLICES; ++slice) {
-    const u32 low = plus ^ signs.low(slice);
-    const u32 matrix[4] = {low, low, plus ^ signs.high(slice), minus ^ signs.high(slice)};
+    const u32 low = multiply_pairs<Type>(plus, factors.low(slice)),
+              high = multiply_pairs<Type>(plus, factors.high(slice));
+    const u32 matrix[4] = {low, low, high, high ^ 0x80008000};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float sums[4] = {};
@@ -79,22 +74,58 @@ template <class F, class Emit> DEVICE void transform(kv::WarpRow<F>& row, Emit e
   }
 }
 
-template <class F> DEVICE void rotate_back(float* destination, kv::WarpRow<F>& row, const Signs<F>& signs) {
-  transform(row, [&](int dimension, float value) {
-    destination[dimension] = __uint_as_float(__float_as_uint(value) ^ signs.bits[0][dimension] << 16);
-  });
+// The same for 16 rows, whose slices are each in the order of an A operand.
+template <class F> DEVICE void transform_rows(float (&rows)[F::SLICES][8]) {
+  const auto butterfly = [](float& a, float& b) {
+    const float sum = a + b;
+    b = a - b, a = sum;
+  };
+  mix_slices<F>(rows);
+#pragma unroll
+  for (auto& slice : rows) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) butterfly(slice[i], slice[i + 1]);
+#pragma unroll
+    for (float& value : slice) value = hadamard_across<4>(value);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) butterfly(slice[i], slice[i + 4]);
+  }
 }
 
-// A warp rotates and scales a query.
-template <class F, class Type>
-DEVICE void rotate_query(BF16* rotated, const Type* query, const u16 (&signs)[F::WIDTH], float factor) {
+// Rotates the tensor core's sums back. A slice's column k then holds its rotated_dimension.
+template <class F, int EIGHTS> DEVICE void rotate_rows_back(float (&sums)[EIGHTS][4], const u32 (&sign_bits)[8]) {
+  float rows[F::SLICES][8];
+#pragma unroll
+  for (int i = 0; i < 8 * F::SLICES; ++i) rows[i / 8][i % 8] = sums[i / 4][i % 4];
+  transform_rows<F>(rows);
+#pragma unroll
+  for (int i = 0; i < 8 * F::SLICES; ++i) {
+    const int dimension = F::rotated_dimension(i / 8, 2 * lane_t()) + i % 8 / 4 * 2 + i % 2;
+    sums[i / 4][i % 4] = signed_by(sign_bits, dimension, rows[i / 8][i % 8]);
+  }
+}
+
+// A warp rotates a row of shared memory back, in place.
+template <class F> DEVICE void rotate_back(float* sums, const u32 (&sign_bits)[8]) {
+  kv::WarpRow<F> row;
+  __syncwarp();
+#pragma unroll
+  for (int slice = 0; slice < F::SLICES; ++slice) row.at[slice][0] = sums[slice * MMA_DEPTH + row.k()];
+  __syncwarp();
+  transform(row, [&](int dimension, float value) { sums[dimension] = signed_by(sign_bits, dimension, value); });
+  __syncwarp();
+}
+
+// A warp rotates and scales the query whose channels are source(dimension), into target(dimension).
+template <class F, class Source, class Target>
+DEVICE void rotate_query(Source source, const u32 (&sign_bits)[8], float factor, Target target) {
   kv::WarpRow<F> row;
 #pragma unroll
   for (int slice = 0; slice < F::SLICES; ++slice) {
     const int dimension = F::rotated_dimension(slice, row.k());
-    row.at[slice][0] = to_float(Type{u16(query[dimension].bits ^ signs[dimension])});
+    row.at[slice][0] = signed_by(sign_bits, dimension, source(dimension));
   }
-  transform(row, [&](int dimension, float value) { rotated[dimension] = round_to<BF16>(value * factor); });
+  transform(row, [&](int dimension, float value) { target(dimension) = round_to<BF16>(value * factor); });
 }
 
 }  // namespace metrale::turboquant

@@ -1,4 +1,6 @@
-"""Attention over a view of a KV cache. It reads a view, a batch and a mask, and owns nothing.
+"""Attention over a paged KV cache. See docs/attention.md."""
 
-`forward.run` chooses the decode or the prefill kernel, or their twin.
-"""
+from .api import attend
+from .merging import merge
+
+__all__ = ["attend", "merge"]

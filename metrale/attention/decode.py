@@ -1,88 +1,66 @@
 """The launch of attention for few queries, kernels/attention/decode."""
 
-from functools import lru_cache
-
-from ..kv.view import Target
-from ..reference.attention.plans import Plan, shared_bytes
+from ..kv.view import Descriptors, Store, Target
+from ..reference.attention.order import TILE_TOKENS, chains_of
+from ..reference.attention.plans import Plan, stage_bytes
 from ..reference.gpu import ceil_div
 from ..runtime import Kernel, Launch, Variant
 from ..runtime.structs import Struct
 from .inputs import Inputs
-from .partials import Partials
-from .split_kv import MERGE_REGISTERS, Launches, SplitPlan, merge_splits
+from .partials import MERGE_REGISTERS, Partials, partial_tiles
 
 _SCHEDULER_REGISTERS = 512
-_STREAMING_CARVEOUT = 57
-_STREAMED_BYTES = 16 << 20  # a smaller cache gains more from sharing SMs with the GEMMs
+_EARLY_BYTES = 72 << 10  # that an SM prefetches; more would delay the kernel before, and be evicted
 
 
 class DecodeParams(Struct):
+    descriptors: Descriptors
     inputs: Inputs
-    plan: SplitPlan
     partials: Partials
 
 
 DECODE = Kernel("attention/decode/kernel.cu", "attention::decode::decode_attention", DecodeParams)
 
 
-def _carveout(target: Target) -> int:
-    """Loads in flight are held in L1, so a large 16-bit cache sets aside only what it needs."""
-    form = target.layout.format
-    size = 4 * form.width * target.heads * target.layout.capacity
-    return _STREAMING_CARVEOUT if form.is_dense and size >= _STREAMED_BYTES else 100
+def _warps(target: Target, plan: Plan) -> int:
+    """A team has four, a producer and, for quantisation groups, one that finds their biases."""
+    return plan.teams * (5 + target.geometry.format.has_ring)
 
 
-def _split_traits(target: Target, plan: Plan) -> dict[str, object]:
-    """The code that only a long request needs is left out where the capacity rules it out."""
-    form = target.layout.format
-    return {
-        "STEPS_ARE_GROUPS": form.has_ring,
-        "STEP_TOKENS": form.step_tokens,
-        "HAS_WAVES": plan.waves_for(form.steps_at(target.layout.capacity)) > 1,
-    }
-
-
-def variant(target: Target, plan: Plan, gqa_ratio: int) -> Variant[DecodeParams]:
-    form = target.layout.format
-    steps = form.steps_at(target.layout.capacity)
+def variant(target: Target, plan: Plan, gqa_ratio: int, has_cap: bool) -> Variant[DecodeParams]:
+    form = target.geometry.format
+    tile_bytes = int(TILE_TOKENS * form.token_bytes())
     # A block leaves each of the SM's four schedulers registers for a warp of the merge.
-    registers = (_SCHEDULER_REGISTERS - MERGE_REGISTERS) // ceil_div(plan.warps, 4)
+    registers = (_SCHEDULER_REGISTERS - MERGE_REGISTERS) // ceil_div(_warps(target, plan), 4)
     return target.variant(
         DECODE,
-        Splits=_split_traits(target, plan),
+        target.box_tokens(),
+        CHAINS=chains_of(target.geometry.kv_heads),
         GQA_RATIO=gqa_ratio,
+        HAS_CAP=has_cap,
         ROWS=plan.rows,
-        WARPS=plan.warps,
-        KV_WARPS=plan.kv_warps,
-        SEGMENT_STEPS=plan.split_steps,
-        HAS_SEGMENTS=form.has_ring and steps > plan.splits(steps) * plan.split_steps,
-        EXACT_SPLITS=plan.exact_splits,
-        HAS_SPARE_WARP=plan.has_spare_warp,
-        READ_ONCE=plan.rows < 16,
-        SHARED_BYTES=shared_bytes(form, plan.rows, plan.warps, plan.kv_warps),
+        TEAMS=plan.teams,
+        STAGES=plan.stages,
+        STAGE_BYTES=stage_bytes(form),
+        EARLY_STAGES=max(_EARLY_BYTES * form.tile_stages // (plan.teams * tile_bytes), 1),
+        PARTIAL_TILES=partial_tiles(form, plan.rows),
         REGISTERS=min(registers // 8 * 8, 255),
-        CARVEOUT=_carveout(target),
+        SHARED_BYTES=plan.shared_bytes(form),
     )
 
 
-@lru_cache(maxsize=4096)
-def launches(target: Target, plan: Plan, tokens: int, gqa_ratio: int) -> Launches:
-    form, rows, carveout = target.layout.format, tokens * gqa_ratio, _carveout(target)
-    items = target.heads * ceil_div(rows, plan.rows) * plan.wave_splits
-    attention = Launch(
-        variant(target, plan, gqa_ratio),
-        target.device,
-        max(target.gpu.sms, ceil_div(items * plan.kv_warps, plan.warps)),
-        32 * (plan.warps + plan.has_spare_warp),
-        shared_bytes=shared_bytes(form, plan.rows, plan.warps, plan.kv_warps),
-        pdl=True,
-        carveout=carveout,
-    )
-    steps = form.steps_at(target.layout.capacity)
-    return Launches(
-        attention,
-        merge_splits(target, _split_traits(target, plan), rows, plan.merge_lanes, carveout),
-        SplitPlan(plan.wave_splits, plan.wave_splits * plan.split_steps, plan.waves_for(steps)),
-        plan.exact_splits,
-        max_splits=max(plan.exact_splits + min(plan.splits(steps), steps), 1),
-    )
+class Decode:
+    def __init__(self, target: Target, plan: Plan, gqa_ratio: int, has_cap: bool) -> None:
+        self.team_rows = target.gpu.sms * plan.teams * plan.rows
+        self._box_tokens = target.box_tokens() if target.gpu.is_hopper else 0
+        self._attention = Launch(
+            variant(target, plan, gqa_ratio, has_cap),
+            target.device,
+            target.gpu.sms,
+            32 * _warps(target, plan),
+            shared_bytes=plan.shared_bytes(target.geometry.format),
+            pdl=True,
+        )
+
+    def __call__(self, store: Store, inputs: Inputs, partials: Partials, _: object) -> None:
+        self._attention(DecodeParams(store.descriptors(self._box_tokens), inputs, partials))

@@ -1,82 +1,103 @@
 """Attention for arguments that have been checked."""
 
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
 from .. import reference, runtime
+from ..common import arrays
 from ..common.arrays import Array
 from ..kv import kernels
-from ..kv.view import PackedTokens, View, as_rows
-from ..reference.attention import Mask, PromptPlan, plans
-from ..reference.attention.prefill import gain_of
-from ..reference.attention.softmax import factor_of
+from ..kv.view import NO_TOKENS, NewTokens, Requests, Target, View, as_rows, packed
+from ..reference.attention.plans import Workload, plans
 from ..runtime.structs import zeroed
-from . import decode, prefill
-from .inputs import Batch, Inputs, PackedBatch, PackedMask
+from .decode import Decode
+from .inputs import Inputs, Options, PackedRouting, scoring
 from .output import Wanted
-from .partials import new_partials
-from .split_kv import L2Prefetch, MergeSplitsParams
+from .partials import Merge, Partials
+from .prefill import Prefill
 
-_NO_TOKENS = zeroed(PackedTokens)
+_NO_WORKSPACE = None, [zeroed(Partials)]
 
 
 def run(
     view: View,
-    batch: Batch,
-    mask: Mask,
-    scale: float,
+    requests: Requests,
+    q: Array,
+    new: NewTokens | None,
+    options: Options,
     result: Wanted,
     *,
     has_lse: bool = False,
     upcoming: tuple[int, int] = (0, 0),
 ) -> tuple[Array, Array]:
-    """Appends the batch's new tokens, and gives the output and perhaps its log-sum-exp.
+    """Writes the new tokens, and gives the output for q [..., heads, head_dim] and perhaps its lse.
 
     upcoming: the address and the size of what the next kernel will read.
     """
-    q, lengths, new = batch
-    if view.device is None:
-        options = {} if new is None else new._asdict()
-        options |= {"mask": mask, "scale": scale, "dtype": result.dtype}
-        return reference.attention.attend(q, view.twin(), gpu=runtime.current_gpu(), **options)
-    requests, tokens, heads, _ = q.shape
-    if not tokens:
-        return result.on_gpu(view.device, has_lse)[:2]
+    store, (scale, mask, softcap, sinks) = view.store, options
+    if store.device is None:
+        return _on_host(view, requests, q, new, options, result.dtype)
+    if not requests.tokens or not requests.size:
+        return result.of_no_tokens(store.device)
 
-    target, form, ratio = view.target(), view.layout.format, heads // view.layout.kv_heads
-    plan = plans.plan(view.layout, tokens, ratio, gpu=target.gpu)
-    dense, factor = None, factor_of(scale)
-    if isinstance(plan, PromptPlan):
-        dense = prefill.DenseSource(view, target, plan, lengths)
-        sizes = dense.requests, tokens, ratio
-        launches = prefill.launches(target, plan, *sizes, result.dtype, bool(factor < 0))
-        factor = gain_of(factor, view.dtype)
-    else:
-        launches = decode.launches(target, plan, tokens, ratio)
-    q, queries = as_rows(q, view.dtype, form.width), requests * tokens * heads
-    _workspace, partials = new_partials(queries, launches.max_splits, form.width, view.device)
-    # One new token pushes nothing that it sees out of a ring. More must wait to enter it.
-    delays_ring = new is not None and form.has_ring and tokens > 1
-    # Without a merge, results are written while the inputs are still being read.
-    writes_early = launches.merge is None
-    keeps_new = delays_ring or (form.has_ring and writes_early)
-    read_last = q if writes_early else None, *(new[:2] if new and keeps_new else ())
-    output, lse, packed_output = result.on_gpu(view.device, has_lse, *read_last)
+    target, form = view.target(), store.geometry.format
+    ratio, reach = q.shape[-2] // store.geometry.kv_heads, min(requests.capacity, mask.window)
+    work = Workload(requests.size, requests.tokens, ratio, reach, requests.counters is not None)
+    launches, merge, routing = _launches(target, work, bool(softcap), result.dtype)
+    q = as_rows(q, view.dtype, form.width)
+    # The prefill kernel writes results while it reads, and a ring takes new tokens last.
+    writes_early = isinstance(launches[0], Prefill)
+    read_last = (q if writes_early else None, sinks, *(new[:2] if new and form.has_ring else ()))
+    output, lse, results = result.on_gpu(store.device, has_lse, *read_last)
+    _workspace, partials = merge.workspace() if merge else _NO_WORKSPACE
 
-    new_tokens = _NO_TOKENS
-    if new is not None:
-        appended = kernels.append(view, target, lengths.address, new, advances_ring=not delays_ring)
-        new_tokens = appended.tokens
-    packed = PackedBatch(q.data.ptr, lengths.address, new_tokens, requests, tokens)
-    packed_mask = PackedMask(*mask)
-    work = Inputs(view.packed, packed, packed_mask, float(factor)), launches.plan, partials
-    if dense:
-        for rows in dense.filled(skips_idle=mask.is_causal):
-            launches.attention(prefill.PrefillParams(dense.descriptors, rows, *work, packed_output))
-    else:
-        launches.attention(decode.DecodeParams(*work))
-    if launches.merge:
-        splits = launches.plan, heads, launches.exact_splits, partials
-        launches.merge(
-            MergeSplitsParams(packed, packed_mask, *splits, packed_output, L2Prefetch(*upcoming))
-        )
-    if delays_ring:
-        kernels.advance_ring(target, appended)
+    appended = new and kernels.append(view, target, requests, new)
+    fresh = appended.tokens if appended else NO_TOKENS
+    addresses, (seen, cap, factor) = (
+        (q.data.ptr, arrays.address(sinks)),
+        scoring(scale, mask, softcap),
+    )
+    inputs = Inputs(store.packed, requests.packed, fresh, *addresses, seen, cap, factor, routing)
+    for launch, own in zip(launches, partials, strict=True):
+        launch(store, inputs, own, results)
+    if merge:
+        merge(inputs, partials[0], results, upcoming)
+    if appended:
+        appended.finish()
     return output, lse
+
+
+def _on_host(
+    view: View,
+    requests: Requests,
+    q: Array,
+    new: NewTokens | None,
+    options: Options,
+    dtype: np.dtype,
+) -> tuple[Array, Array]:
+    k, v = map(packed, new[:2]) if new else (None, None)
+    rest: dict[str, Any] = options._asdict() | {"dtype": dtype, "gpu": runtime.current_gpu()}
+    twin = view.twin()
+    output, lse = reference.attention.attend(packed(q), twin, requests.listed, k=k, v=v, **rest)
+    return output.reshape(q.shape), lse.reshape(q.shape[:-1])
+
+
+class _Launches(NamedTuple):
+    kernels: list[Prefill | Decode]
+    merge: Merge | None
+    routing: PackedRouting
+
+
+@lru_cache(maxsize=4096)
+def _launches(target: Target, work: Workload, has_cap: bool, output: np.dtype) -> _Launches:
+    found = plans(target.geometry, work, target.gpu)
+    each: list[Prefill | Decode] = []
+    if found.prefill:
+        each.append(Prefill(target, found.prefill, work, has_cap, output))
+    if found.decode:
+        each.append(Decode(target, found.decode, work.gqa_ratio, has_cap))
+    team_rows = [kernel.team_rows for kernel in each]
+    merge = Merge(target, work, *team_rows) if any(team_rows) else None
+    return _Launches(each, merge, PackedRouting(*found.routing))

@@ -35,6 +35,13 @@ class Wanted(NamedTuple):
         pointers = output.data.ptr, arrays.address(lse)
         return output, lse, Output(*pointers, self.shape[-1], FLOATS.index(self.dtype))
 
+    def of_no_tokens(self, device: int) -> tuple[Array, Array]:
+        """Zeros and minus infinity."""
+        lse = runtime.empty(self.shape[:-1], F32, device)
+        with runtime.on_device(device):
+            lse.fill(-np.inf)
+        return arrays.zeros(self.shape, self.dtype, device), lse
+
 
 def wanted(
     operation: str,

@@ -1,116 +1,100 @@
-"""Partial results over separate tokens, and their merge."""
+"""The workspace of partial results, and the launch of kernels/attention/merge_partials.cu."""
 
-import math
-from collections.abc import Sequence
-from functools import lru_cache
-
-import numpy as np
-from numpy.typing import DTypeLike
-
-from .. import reference, runtime
-from ..common import arrays
-from ..common.arrays import FLOATS, Array
-from ..reference import Gpu
+from .. import runtime
+from ..common.arrays import Array
+from ..kv.view import Target
+from ..reference.attention.order import TILE_TOKENS, chains_of
+from ..reference.attention.plans import PREFILL_ROWS, Workload
 from ..reference.floats import F32
-from ..reference.gpu import ceil_div
+from ..reference.gpu import ceil_div, round_up
+from ..reference.kv import Format
 from ..runtime import Kernel, Launch, Variant
-from ..runtime.structs import I32, I64, Pointer, Struct
-from .output import Output, wanted
+from ..runtime.structs import I32, U32, Pointer, Struct
+from .inputs import Inputs
+from .output import Output
 
-MAX_PARTS = 1 << 16
-_MERGE_WARPS, _THREAD_COLUMNS, _STATE_FLOATS = 4, 4, 2
+MERGE_REGISTERS = 64
+_HEADER_FLOATS, _BLOCKS_PER_SM = 4, 32
 
 
 class Partials(Struct):
-    states: Pointer
-    sums: Pointer
-    max_splits: I32
+    stored: Pointer
+    queries: U32
+    first_area: U32
+    area_size: U32
+    areas_are_by_query: U32
 
 
-class MergeParams(Struct):
-    outputs: Pointer
-    lses: Pointer
-    queries: I64
-    splits: I32
+class L2Prefetch(Struct):
+    start: Pointer
+    bytes: U32
+
+
+class MergePartialsParams(Struct):
+    inputs: Inputs
+    partials: Partials
     output: Output
+    upcoming: L2Prefetch
+    gqa_ratio: I32
 
 
-MERGE = Kernel("attention/merge.cu", "attention::merge_outputs", MergeParams)
+MERGE_PARTIALS = Kernel(
+    "attention/merge_partials.cu", "attention::merge_partials", MergePartialsParams
+)
 
 
-def new_partials(queries: int, max_splits: int, width: int, device: int) -> tuple[Array, Partials]:
-    """A workspace, and the kernels' view of it."""
-    floats = queries * max_splits * (width + _STATE_FLOATS)
-    workspace = runtime.empty((floats,), F32, device, workspace="partials")
-    sums = workspace.data.ptr
-    return workspace, Partials(sums + F32.itemsize * queries * max_splits * width, sums, max_splits)
+def partial_tiles(form: Format, rows: int) -> float:
+    """What so many queries' partials cost, in tiles. They are written, read and waited for."""
+    return 8 * rows * form.width * F32.itemsize / (TILE_TOKENS * form.token_bytes())
 
 
-def merge_launch(
-    variant: Variant, device: int, gpu: Gpu, queries: int, columns: int, lanes: int, carveout: int
-) -> Launch:
-    """Of a kernel in which so many lanes merge the partials of each four columns."""
-    blocks = ceil_div(queries * ceil_div(columns * lanes, _THREAD_COLUMNS * 32), _MERGE_WARPS)
-    # SMs that are idle would be given all the blocks, which takes 1.5 us longer on an H100.
-    # Unused shared memory holds each to its share.
-    unused = (gpu.shared_bytes(ceil_div(blocks, gpu.sms) + 1) + 1024) * carveout // 100
-    threads = 32 * _MERGE_WARPS
-    return Launch(
-        variant, device, blocks, threads, shared_bytes=unused, pdl=True, carveout=carveout
-    )
+def _threads(target: Target, has_few_queries: bool) -> int:
+    return round_up(target.geometry.format.width, 32) if has_few_queries else 32
 
 
-def merge(
-    outputs: Array | Sequence[Array],
-    lses: Array | Sequence[Array],
-    *,
-    dtype: DTypeLike | None = None,
-    out: Array = None,
-) -> tuple[Array, Array]:
-    """The output and log-sum-exp of attention over all tokens, from those over separate sets.
+def variant(target: Target, has_few_queries: bool) -> Variant[MergePartialsParams]:
+    """Few queries have many partials each, so more threads load more of them at once."""
+    threads = _threads(target, has_few_queries)
+    ahead = 32 // ceil_div(target.geometry.format.width, threads)
+    return target.variant(MERGE_PARTIALS, THREADS=threads, AHEAD=ahead)
 
-    outputs: [parts, ..., head_dim], or a list of the parts.
-    lses: float32 [parts, ...], or a list. A part whose log-sum-exp is minus infinity is ignored.
-    """
-    outputs, lses = (
-        _stacked("merge: outputs", outputs, FLOATS, 1),
-        _stacked("merge: lses", lses, (F32,), 0),
-    )
-    device = arrays.device_of(outputs)
-    arrays.require_device("merge: lses", arrays.device_of(lses), device)
-    arrays.require_shape("merge: lses", lses.shape, outputs.shape[:-1])
-    parts, *queries, columns = outputs.shape
-    if parts > MAX_PARTS or not columns:
-        raise ValueError(
-            f"merge: outputs has shape {outputs.shape}; "
-            f"it needs at most {MAX_PARTS} parts and at least one column"
+
+class Merge:
+    """For kernels whose teams, all together, take so many rows at once."""
+
+    def __init__(self, target: Target, work: Workload, *team_rows: int) -> None:
+        (form, _, _, kv_heads, _), _, device, gpu = target
+        heads = kv_heads * work.gqa_ratio
+        queries = work.tokens * heads
+        # A unit's queries end at different tokens, and a window starts anywhere in a tile.
+        area_size = min(chains_of(kv_heads), ceil_div(work.reach + PREFILL_ROWS, TILE_TOKENS) + 1)
+        are_by_query, first = queries <= sum(team_rows), queries * (1 + form.has_ring)
+        self._layouts = [
+            (
+                queries,
+                first + sum(team_rows[:i]) * area_size * (not are_by_query),
+                area_size,
+                are_by_query,
+            )
+            for i in range(len(team_rows))
+        ]
+        count = first + min(queries, sum(team_rows)) * area_size
+        self._shape, self._device = (count, _HEADER_FLOATS + form.width), device
+        self._ratio, has_few = work.gqa_ratio, queries <= 2 * gpu.sms
+        grid = work.tokens, min(heads, ceil_div(_BLOCKS_PER_SM * gpu.sms, work.tokens))
+        threads = _threads(target, has_few)
+        self._merge = Launch(
+            variant(target, has_few), device, grid, threads, shared_bytes=1, pdl=True
         )
-    result = wanted("merge", outputs.shape[1:], outputs.dtype, dtype, out, device)
-    if device is None:
-        output, lse = reference.attention.merge(outputs, lses, dtype=result.dtype)
-    else:
-        outputs, lses, count = arrays.dense(outputs), arrays.dense(lses), math.prod(queries)
-        output, lse, results = result.on_gpu(device, True, outputs, lses)
-        if count:
-            launch = _launch(count, columns, outputs.dtype, device, runtime.gpu_of(device))
-            launch(MergeParams(outputs.data.ptr, lses.data.ptr, count, parts, results))
-    return arrays.deliver(output, result.out), lse
 
+    def workspace(self) -> tuple[Array, list[Partials]]:
+        """And each kernel's view of it."""
+        memory = runtime.empty(self._shape, F32, self._device, workspace="partials")
+        return memory, [Partials(memory.data.ptr, *layout) for layout in self._layouts]
 
-def _stacked(name: str, value: object, dtypes: tuple[np.dtype, ...], part_ndim: int) -> Array:
-    if not isinstance(value, list | tuple):
-        return arrays.array(name, value, dtypes, 1 + part_ndim)
-    if not value:
-        raise ValueError(f"{name} is empty; it needs at least one part")
-    first = arrays.array(f"{name}[0]", value[0], dtypes, part_ndim)
-    device = arrays.device_of(first)
-    stack = arrays.empty((len(value), *first.shape), first.dtype, device)
-    for index, item in enumerate(value):
-        part = arrays.checked(f"{name}[{index}]", item, (first.dtype,), first.shape, device)
-        arrays.copy_into(stack[index, ...], part)
-    return stack
-
-
-@lru_cache(maxsize=1024)
-def _launch(queries: int, columns: int, dtype: np.dtype, device: int, gpu: Gpu) -> Launch:
-    return merge_launch(MERGE.variant(gpu, Element=dtype), device, gpu, queries, columns, 1, 100)
+    def __call__(
+        self, inputs: Inputs, partials: Partials, output: Output, upcoming: tuple[int, int]
+    ) -> None:
+        self._merge(
+            MergePartialsParams(inputs, partials, output, L2Prefetch(*upcoming), self._ratio)
+        )

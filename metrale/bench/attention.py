@@ -7,6 +7,8 @@ import numpy as np
 
 from .. import reference, runtime, turboquant
 from ..common.arrays import Array
+from ..reference.attention.mask import FULL
+from ..reference.attention.order import chains_of
 from ..reference.floats import BF16, F16
 from .host import EAGER_CALLS, eager, host_gaussian, twin
 from .kernels import Result, copy_result, gaussian, product_result, require_same
@@ -22,7 +24,7 @@ FORMATS: dict[str, int | str] = {
 }
 _HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128
 _CHECKED_TOKENS = 200
-_CHECKED_PROMPT = 512  # a longer prompt has no splits, so its start does not depend on its length
+_CHECKED_PROMPT = 512
 _SMALL_APPENDS = 4  # to each cache in a replay, so that groups are encoded at their usual rate
 
 
@@ -47,16 +49,19 @@ def attend(kind: str, batch: int, length: int, head_dim: int = _HEAD_DIM) -> Res
     q = _gaussian(kind, 99, batch, 1, _HEADS, head_dim)
     out = turboquant.attend(q, first)
 
-    # The twin is given the last request's last head, and the plan of the whole.
+    # The twin is given the last request's last head.
     ratio, one = _HEADS // _KV_HEADS, first.layout._replace(batch=1, kv_heads=1)
     head = reference.turboquant.Cache(one, q.dtype)
     head.lengths[0] = length
     for name, view in head.used(0).items():
         view[...] = first.used()[-1][name][-1:].get()
-    gpu = runtime.current_gpu()
-    plan = reference.turboquant.plan(first.layout, 1, ratio, gpu=gpu)
-    expected, _ = reference.turboquant.attend(q.get()[-1:, :, -ratio:], head, gpu=gpu, plan=plan)
-    require_same(out.get()[-1:, :, -ratio:], expected)
+    if "held" in head.storage:
+        head.storage["held"][:] = 0, length
+    gpu, chains = runtime.current_gpu(), chains_of(_KV_HEADS)
+    expected, _ = reference.attention.attend(
+        q.get()[-1, :, -ratio:], head, head.requests(1), mask=FULL, gpu=gpu, chains=chains
+    )
+    require_same(out.get()[-1, :, -ratio:], expected)
 
     us = graph_microseconds([partial(turboquant.attend, q, c, out=out) for c in (first, *others)])
     return product_result(us, first.bytes_used + 2 * q.nbytes, 2 * q.size * length)
@@ -107,17 +112,15 @@ def chunk(kind: str, length: int) -> Result:
 
 
 def _check_start_of_prompt(kind: str, q: Array) -> None:
-    """The twin is given one KV head's first tokens, and the plan of the whole."""
+    """The twin is given one KV head's first tokens, which take the same chains as in any pool."""
     length, ratio = q.shape[1], _HEADS // _KV_HEADS
     k, v = (_gaussian(kind, seed, 1, length, _KV_HEADS, _HEAD_DIM) for seed in range(2))
     cache = _empty(kind, length)
     found = turboquant.attend(q, cache, k=k, v=v)[:, :_CHECKED_PROMPT, :ratio]
-    gpu = runtime.current_gpu()
-    plan = reference.turboquant.plan(cache.layout, length, ratio, gpu=gpu)
     head = reference.turboquant.Cache(cache.layout._replace(kv_heads=1), q.dtype)
     k, v = (side[:, :_CHECKED_PROMPT, :1].get() for side in (k, v))
     start = q[:, :_CHECKED_PROMPT, :ratio].get()
-    expected, _ = reference.turboquant.attend(start, head, k=k, v=v, gpu=gpu, plan=plan)
+    expected, _ = reference.turboquant.attend(start, head, k=k, v=v, gpu=runtime.current_gpu())
     require_same(found.get(), expected)
 
 

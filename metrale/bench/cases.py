@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from . import attention, decode, fp8kv, host, kernels, mixtures, operations
+from ..kv.pool import FORMATS
+from . import attention, decode, fp8kv, host, kernels, mixtures, operations, paged
 from .kernels import Result
 
 _LLAMA = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672)]
 _CONTEXTS = [(1, 4096), (1, 32768), (1, 131072), (32, 8192)]
+_PAGED = ("bf16", "fp8", "4bit")
 _OTHERS = [(576, 1536), (2880, 2880), (5120, 13824), (128256, 4096)]
 _OPERATIONS = {  # the columns, and a small and a large number of rows
     **dict.fromkeys(("quantize", "dequantize", "rms_norm", "add", "embed"), (4096, 1, 8192)),
@@ -38,6 +40,17 @@ NAMES = [
     *(f"turboquant.attend.{kind}/b1/len131072/d64" for kind in ("4bit", "2bit")),
     *(f"turboquant.append.{kind}/len{n}" for kind in ("4bit", "qjl") for n in (16, 32768)),
     *(f"turboquant.chunk.{kind}/len{n}" for kind in ("4bit", "bf16") for n in (1, 512, 4096)),
+    *(f"paged.decode.{kind}/b{b}/len{n}" for kind in _PAGED for b, n in [*_CONTEXTS, (256, 1024)]),
+    *(f"paged.prefill.bf16/len{n}" for n in (512, 16384)),
+    *(f"paged.prefill.{kind}/len4096" for kind in _PAGED),
+    *(f"paged.verify.4bit/b32/len4096/q{q}" for q in (8, 16)),
+    "paged.ragged.bf16/long65536/short15x256/q16",
+    "paged.ragged.4bit/long16384/short127x256/q1",
+    *(
+        f"paged.{case}/{variation}"
+        for case in ("decode.bf16/b32/len8192", "decode.4bit/b32/len8192", "prefill.bf16/len4096")
+        for variation in ("d64", "d96", "d256", "kv1", "window1024", "block16")
+    ),
     *(
         f"fp8kv.gather{kind}/b{b}/rows{n}"
         for kind in fp8kv.ROW_BYTES
@@ -62,6 +75,7 @@ NAMES = [
     "eager.w4a16/m64/n4096/k4096",
     *(f"eager.moe/qwen3-30b-a3b/t{t}" for t in (1, 64)),
     "eager.turboquant.4bit/len4096",
+    "eager.paged.bf16/len4096",
     "eager.fp8kv/h64/top512",
     "eager.layer.nvfp4/llama-1b/len1024",
     "eager.op.rms_norm/r1/c4096",
@@ -80,6 +94,8 @@ _MATRIX = r"\.([a-z-]+)/n([1-9]\d*)/k([1-9]\d*)"
 _MIXTURE = rf"/({'|'.join(mixtures.MODELS)})/t([1-9]\d*)"
 _SIZE = r"([1-9]\d*)"
 _CACHE = rf"\.({'|'.join(attention.FORMATS)})"
+_POOL = rf"\.({'|'.join(FORMATS)})"
+_VARIATIONS = "".join(rf"(?:/{key}(?P<{name}>[1-9]\d*))?" for key, name in paged.VARIATIONS.items())
 _DECODER = rf"\.((?:nvfp4|bf16)/(?:{'|'.join(decode.SHAPES)}))/len{_SIZE}"
 _OPERATION = rf"op\.({'|'.join(operations.CALLS)})/r{_SIZE}/c{_SIZE}"
 _RUNNERS: dict[str, Callable[..., Result]] = {
@@ -94,6 +110,11 @@ _RUNNERS: dict[str, Callable[..., Result]] = {
     rf"turboquant\.chunk{_CACHE}/len{_SIZE}": attention.chunk,
     rf"eager\.turboquant{_CACHE}/len{_SIZE}": attention.eager_step,
     rf"twin\.turboquant{_CACHE}/len{_SIZE}": attention.twin_attend,
+    rf"paged\.decode{_POOL}/b{_SIZE}/len{_SIZE}{_VARIATIONS}": paged.decode,
+    rf"paged\.verify{_POOL}/b{_SIZE}/len{_SIZE}/q{_SIZE}{_VARIATIONS}": paged.decode,
+    rf"paged\.ragged{_POOL}/long{_SIZE}/short{_SIZE}x{_SIZE}/q{_SIZE}{_VARIATIONS}": paged.ragged,
+    rf"paged\.prefill{_POOL}/len{_SIZE}{_VARIATIONS}": paged.prefill,
+    rf"eager\.paged{_POOL}/len{_SIZE}": paged.eager_step,
     rf"fp8kv\.gather(|580)/b{_SIZE}/rows{_SIZE}": fp8kv.gather,
     rf"fp8kv\.attend(|580)/h{_SIZE}/top{_SIZE}/b{_SIZE}": fp8kv.attend,
     rf"eager\.fp8kv(|580)/h{_SIZE}/top{_SIZE}": fp8kv.eager_attend,
@@ -132,6 +153,8 @@ def needs_gpu(name: str) -> bool:
 def run(name: str) -> Result:
     for pattern, runner in _RUNNERS.items():
         if match := re.fullmatch(pattern, name):
-            kind, *sizes = match.groups()
-            return {"case": name} | runner(kind, *map(int, sizes))
+            named = match.groupdict()
+            kind, *sizes = match.groups()[: len(match.groups()) - len(named)]
+            options = {key: int(value) for key, value in named.items() if value}
+            return {"case": name} | runner(kind, *map(int, sizes), **options)
     raise ValueError(f"{name!r} is not the name of a case")

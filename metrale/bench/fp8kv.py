@@ -97,18 +97,16 @@ def attend(kind: str, heads: int, top_k: int, batch: int) -> Result:
         calls.append(partial(fp8kv.attend, q, *chosen, sinks=sinks, out=out))
     calls[-1]()
 
-    # The twin is given the last query's rows, and the plan of the whole.
+    # The twin is given the last query's rows alone.
     last = divmod(indices[-1], _PAGE_SIZE)
     codes, rope, scales = (_on_host(part, slots[-1:]) for part in ring)
     entries = (*(_on_host(part, last)[None] for part in pool), None, np.arange(top_k))
-    gpu = runtime.current_gpu()
     expected, _ = reference.fp8kv.attend(
         q[-1].get(),
         fp8kv.Window(codes, rope, scales, held[:1].get(), np.array(0)),
         fp8kv.TopK(*entries),
         sinks=sinks.get(),
-        gpu=gpu,
-        plan=reference.fp8kv.plan(batch, heads, (_WINDOW, top_k), (448, 64), gpu=gpu),
+        gpu=runtime.current_gpu(),
     )
     require_same(out[-1].get(), expected)
     moved = rows * row_bytes + 2 * q.nbytes

@@ -12,7 +12,7 @@ from .. import __version__, gemm, nvfp4, runtime
 from ..reference.floats import BF16
 from ..reference.rules import RULES
 from ..runtime import compiler, probe, setup
-from ..testing import tensor_cores
+from ..testing import exponential, tensor_cores
 from .options import JsonFlag
 from .terminal import print_json, say
 
@@ -21,7 +21,7 @@ def doctor(as_json: JsonFlag = False) -> None:
     """Say what was found on this machine, and how to mend what was not.
 
     The exit status is 1 if there is an NVIDIA driver but the kernels cannot run, or if the
-    card's tensor cores do not follow the twins' rule.
+    card's tensor cores or its exponential do not follow the twins' rules.
     """
     findings: dict[str, dict[str, object]] = {}
     for name, find in _PROBES.items():
@@ -34,7 +34,7 @@ def doctor(as_json: JsonFlag = False) -> None:
             findings[name] = {"ok": False, "detail": str(error)}
 
     runs = findings["kernels"]["ok"]
-    works = runs and findings["rule"]["ok"]
+    works = runs and findings["rule"]["ok"] and findings["ex2"]["ok"]
     if as_json:
         print_json(findings)
     else:
@@ -114,6 +114,19 @@ def _rule() -> str:
     raise RuntimeError(f"{found} No known rule fits, so compare by metrale.testing's bounds.")
 
 
+def _ex2() -> str:
+    inputs = exponential.seeded_inputs()
+    wrong = exponential.differences(exponential.card_powers(inputs, _device()), inputs)
+    if len(wrong):
+        raise RuntimeError(
+            f"{len(wrong):,} of {len(inputs):,} results of ex2.approx differ from an H100's, "
+            f"which the twins repeat; one is that of {wrong[0]!s}. The twins' attention will not "
+            "have this card's bytes, which does not make the kernels wrong. Compare by "
+            "metrale.testing's bounds."
+        )
+    return f"the twins' rule gave all {len(inputs):,} of the card's exponentials"
+
+
 def _kernels() -> str:
     values = np.random.default_rng(0).standard_normal((64, 256)).astype(BF16)
     twin, gpu = (
@@ -124,7 +137,12 @@ def _kernels() -> str:
     return "a small product ran, and gave the twin's bytes"
 
 
-_NEEDS = {"GPU": ("driver", "CuPy", "NVRTC"), "rule": ("GPU",), "kernels": ("GPU",)}
+_NEEDS = {
+    "GPU": ("driver", "CuPy", "NVRTC"),
+    "rule": ("GPU",),
+    "ex2": ("GPU",),
+    "kernels": ("GPU",),
+}
 _PROBES: dict[str, Callable[[], str]] = {
     "metrale": _package,
     "cache": _cache,
@@ -133,5 +151,6 @@ _PROBES: dict[str, Callable[[], str]] = {
     "NVRTC": _nvrtc,
     "GPU": _gpu,
     "rule": _rule,
+    "ex2": _ex2,
     "kernels": _kernels,
 }

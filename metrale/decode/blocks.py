@@ -12,20 +12,22 @@ from typing import Any, Self
 
 import numpy as np
 
-from .. import turboquant
+from .. import kv, turboquant
 from ..attention import forward
-from ..attention.inputs import Batch
-from ..attention.output import Wanted, checked_scale
+from ..attention.inputs import Options, checked_options
+from ..attention.output import Wanted
 from ..common import arrays
 from ..common.arrays import FLOATS, Array, Device
 from ..formats.weights import Weight, format_of
 from ..gemm import fused
 from ..gemm.fused import RUN
-from ..kv.view import Lengths, View
-from ..reference.attention.mask import CAUSAL, FULL
+from ..kv import checks as kv_checks
+from ..kv.pool import checked_batch
+from ..kv.view import NewTokens, Requests, View
+from ..reference.attention.mask import CAUSAL
 from ..reference.floats import BF16, F32
 from . import checks
-from .heads import MAX_HEADS, Heads, checked_rope
+from .heads import MAX_HEADS, Heads, checked_rope, checked_rope_dim
 from .projections import Norm, Projection, matrix, moved, vector
 from .stages import add
 
@@ -104,7 +106,13 @@ class Attention(_Block):
     q_norm, k_norm: [head_dim], for an RMSNorm of each head.
     scale: of the scores; 1 / sqrt(head_dim) by default.
     factor: multiplies the block's result before the residual is added.
+    window, softcap, sinks: as in `attention.attend`.
+    rope_dim: if given, RoPE turns only a head's first so many dimensions.
     """
+
+    # Pickles of blocks that have none of these options do not hold them.
+    rope_dim: int | None = None
+    _mask, _softcap = CAUSAL, None
 
     def __init__(
         self,
@@ -124,6 +132,10 @@ class Attention(_Block):
         eps: float = 1e-6,
         scale: float | None = None,
         factor: float = 1.0,
+        window: int | None = None,
+        softcap: float | None = None,
+        sinks: Array = None,
+        rope_dim: int | None = None,
     ) -> None:
         name = "decode.Attention"
         self.heads = arrays.integer(f"{name}: heads", heads, 1, MAX_HEADS)
@@ -136,69 +148,105 @@ class Attention(_Block):
             )
         self.head_dim = width // heads
         self.kv_heads = len(k) // self.head_dim
-        self.scale = checked_scale(name, scale, self.head_dim)
+        options = checked_options(name, (heads, self.head_dim), None, scale, window, softcap, None)
+        self.scale, self._mask, self._softcap, _ = options
+        if checked_rope_dim(name, rope_dim, self.head_dim) < self.head_dim:
+            self.rope_dim = rope_dim
         arrays.require_shape(f"{name}: k", k.shape, (len(k), hidden))
         v, o = matrix(f"{name}: v", v, k.shape), matrix(f"{name}: o", o, (hidden, width))
         qkv = Projection.fused(name, {"q": (q, q_bias), "k": (k, k_bias), "v": (v, v_bias)})
         # The product can do RoPE itself if each warp has whole pairs, and needs no others.
         self._is_in_runs = self.head_dim % (2 * RUN) == 0 and q_norm is None and k_norm is None
+        self._is_in_runs &= self.rope_dim is None
         if self._is_in_runs:
             qkv = qkv.interleaved(self.head_dim)
         super().__init__(norm, qkv, Projection.fused(name, {"o": (o, o_bias)}), eps, factor)
         for key, value in ("q_norm", q_norm), ("k_norm", k_norm):
             self._vectors[key] = vector(f"{name}: {key}", value, self.head_dim)
+        self._vectors["sinks"] = vector(f"{name}: sinks", sinks, self.heads)
 
     def forward(
-        self, x: Array, cache: turboquant.Cache, rope: Any, residual: Array | bool, out: Array
+        self, x: Array, cache: Any, batch: Any, rope: Any, residual: Array | bool, out: Array
     ) -> Array:
         """The work of `attention`."""
         name = "decode.attention"
-        _require(f"{name}: cache", cache, turboquant.Cache)
+        if not isinstance(cache, turboquant.Cache | kv.Pool):
+            kind = arrays.type_name(cache)
+            raise TypeError(f"{name}: cache is a {kind}; it must be a Cache or a kv.Pool")
         x, residual, out = self._checked(name, x, residual, out)
         arrays.require_device(f"{name}: cache", cache.device_id, self._device)
+        checks.require_few(f"{name}: q, k and v", x.size // self.hidden * len(self._first.weight))
+        if rope is not None:
+            rope = checked_rope(name, rope, self.rope_dim or self.head_dim, self._device)
+        if isinstance(cache, kv.Pool):
+            view, requests = self._in_pool(name, x, cache, checked_batch(name, batch), rope)
+            inner = self._attend(x[None], view, requests, rope)
+            cache.written()
+            return self._finished(inner[0], residual, out)
+
+        if batch is not None:
+            raise TypeError(f"{name}: a batch is given with a Cache, which keeps its own lengths")
         sizes = cache.batch, cache.kv_heads, cache.head_dim
         if x.ndim not in (2, 3) or sizes != (len(x), self.kv_heads, self.head_dim):
             raise ValueError(
                 f"{name}: the cache's batch, kv_heads and head_dim are {sizes}, but x has shape "
                 f"{x.shape} and the block has {self.kv_heads} KV heads of {self.head_dim}"
             )
-        if rope is not None:
-            rope = checked_rope(name, rope, self.head_dim, self._device)
-            if len(rope[0]) < cache.capacity:
-                raise ValueError(
-                    f"{name}: rope has {len(rope[0])} positions, "
-                    f"but the cache has room for {cache.capacity}"
-                )
+        _require_positions(name, rope, cache.capacity, "the cache has room for")
+        rows, view = x if x.ndim == 3 else x[:, None], cache.view(cache.dtype_for(x))
+        kv_checks.require_safe(f"{name}: x", x.dtype, view.dtype)
+        with cache.growing(name, rows.shape[1], view.dtype) as requests:
+            inner = self._attend(rows, view, requests, rope)
+            return self._finished(inner if x.ndim == 3 else inner[:, 0], residual, out)
 
-        checks.require_few(f"{name}: q, k and v", x.size // self.hidden * len(self._first.weight))
-        rows = x if x.ndim == 3 else x[:, None]
-        view = cache.view(cache.dtype_for(x))
-        with cache.growing(name, rows.shape[1], view.dtype) as lengths:
-            batch = self._batch(rows, cache, view, lengths, rope)
-            # The one query of a token that is appended already sees just what is in the cache.
-            mask = FULL if batch.new_tokens is None else CAUSAL
-            result = Wanted(batch.queries.shape, batch.queries.dtype, None)
-            upcoming = self._last.upcoming
-            heads, _ = forward.run(view, batch, mask, self.scale, result, upcoming=upcoming)
-            inner = heads.reshape(*x.shape[:-1], self.heads * self.head_dim)
-            return self._finished(inner, residual, out)
+    def _in_pool(
+        self, name: str, x: Array, pool: kv.Pool, batch: kv.Batch, rope: Any
+    ) -> tuple[View, Requests]:
+        sizes, view = (pool.kv_heads, pool.head_dim), pool.view(x)
+        if x.ndim != 2 or sizes != (self.kv_heads, self.head_dim) or not len(batch):
+            raise ValueError(
+                f"{name}: the pool's kv_heads and head_dim are {sizes}, x has shape {x.shape} and "
+                f"there are {len(batch)} requests; the block needs {self.kv_heads} KV heads of "
+                f"{self.head_dim}, packed tokens [tokens, {self.hidden}] and a request"
+            )
+        kv_checks.require_safe(f"{name}: x", x.dtype, view.dtype)
+        requests = batch.requests(name, view, len(x), self._mask, writes=True)
+        longest = max((each.length for each in requests.listed if each.count), default=0)
+        _require_positions(name, rope, longest, "a request has")
+        return view, requests
 
-    def _batch(
-        self, rows: Array, cache: turboquant.Cache, view: View, lengths: Lengths, rope: Any
-    ) -> Batch:
-        """For rows [batch, tokens, hidden]. It has no new tokens if they are appended already."""
+    def _attend(self, rows: Array, view: View, requests: Requests, rope: Any) -> Array:
+        """From rows [batch, tokens, hidden] to the output projection's input."""
+        q, new = self._operands(rows, view, requests, rope)
+        options = Options(self.scale, self._mask, self._softcap, self._vectors.get("sinks"))
+        result, upcoming = Wanted(q.shape, q.dtype, None), self._last.upcoming
+        heads, _ = forward.run(view, requests, q, new, options, result, upcoming=upcoming)
+        return heads.reshape(*rows.shape[:2], self.heads * self.head_dim)
+
+    def _operands(
+        self, rows: Array, view: View, requests: Requests, rope: Any
+    ) -> tuple[Array, NewTokens | None]:
+        """The queries, and their keys and values unless those are appended already."""
         gains = self._vectors["q_norm"], self._vectors["k_norm"]
-        sizes = self.heads, self.kv_heads, self.head_dim
+        sizes = self.heads, self.kv_heads, self.head_dim, self.rope_dim or self.head_dim
         split = Heads(*sizes, *gains, self.eps, rope, self._is_in_runs)
-        if not split.can_append(rows, view):
-            starts = None if rope is None else cache.device_lengths
-            q, k, v = split(self._first(rows, self._norm), starts)
-            return Batch(q, lengths, cache.checked_tokens("decode.attention", k, v, None))
-        if self._is_in_runs and fused.abilities(rows, self._first.weight).norms:
-            qkv = self._first.appended(rows, self._norm, split.epilogue_params(view, lengths))
-            q = qkv[..., : self.heads * self.head_dim].reshape(1, 1, self.heads, self.head_dim)
-            return Batch(q, lengths)
-        return Batch(split.appending(self._first(rows, self._norm), view, lengths), lengths)
+        if not split.can_append(rows, view, requests):
+            q, k, v = split.of_requests(self._first(rows, self._norm), requests)
+            return q, NewTokens(k, v)
+        if (
+            requests.counters
+            and self._is_in_runs
+            and fused.abilities(rows, self._first.weight).norms
+        ):
+            params = split.epilogue_params(view, requests.counters, requests.capacity)
+            q = self._first.appended(rows, self._norm, params)[..., : self.heads * self.head_dim]
+            return q.reshape(1, 1, self.heads, self.head_dim), None
+        return split.appending(self._first(rows, self._norm), view, requests), None
+
+
+def _require_positions(operation: str, rope: Any, needed: int, holder: str) -> None:
+    if rope is not None and len(rope[0]) < needed:
+        raise ValueError(f"{operation}: rope has {len(rope[0])} positions, but {holder} {needed}")
 
 
 class Mlp(_Block):
@@ -237,7 +285,8 @@ class Mlp(_Block):
 def attention(
     x: Array,
     block: Attention,
-    cache: turboquant.Cache,
+    cache: turboquant.Cache | kv.Pool,
+    batch: kv.Batch | None = None,
     *,
     rope: Sequence[Array] | None = None,
     residual: Array | bool = True,
@@ -245,13 +294,14 @@ def attention(
 ) -> Array:
     """Norm, QKV, RoPE, an append, causal attention, the output projection and the residual.
 
-    x: [batch, tokens, hidden], or [batch, hidden] for one token each.
-    rope: (cos, sin) from `rope_tables`, for the cache's capacity. A token's position is its place
-        in the cache.
+    x: [batch, tokens, hidden], or [batch, hidden] for one token each. With a pool and its batch,
+        the packed tokens [tokens, hidden].
+    rope: (cos, sin) from `rope_tables`, for the cache's capacity or the batch's longest request.
+        A token's position is its place in its request.
     residual: True for x, another array, or None.
     """
     _require("decode.attention: block", block, Attention)
-    return block.forward(x, cache, rope, residual, out)
+    return block.forward(x, cache, batch, rope, residual, out)
 
 
 def mlp(x: Array, block: Mlp, *, residual: Array | bool = True, out: Array = None) -> Array:

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
+import numpy as np
+
 from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import FLOATS, Array, Device
 from ..gemm.fused import RUN
 from ..gemm.fusion import RopeAppendParams, RopeTables
-from ..kv.view import Lengths, PackedView, View
+from ..kv.view import NO_BATCH, NO_VIEW, PackedBatch, PackedView, Requests, View
 from ..reference.floats import F32
 from ..reference.gpu import ceil_div
 from ..reference.kv.formats import SIDES
-from ..reference.kv.view import REQUEST_WORDS
+from ..reference.turboquant.layout import COUNTER_WORDS
 from ..runtime import Kernel
 from ..runtime.structs import I32, CType, Float, Pointer, PointerPair, Struct, zeroed
 from . import checks
@@ -35,12 +37,11 @@ class HeadsParams(Struct):
     heads: I32
     kv_heads: I32
     eps: Float
-    lengths: Pointer
+    batch: PackedBatch
     view: PackedView
 
 
 SPLIT_HEADS = Kernel("decode/heads.cu", "decode::split_heads", HeadsParams)
-_NO_VIEW = zeroed(PackedView)
 
 
 def split_heads(
@@ -53,11 +54,13 @@ def split_heads(
     q_norm: Array = None,
     k_norm: Array = None,
     eps: float = 1e-6,
+    rope_dim: int | None = None,
 ) -> tuple[Array, Array, Array]:
     """q, k and v, each [batch, tokens, its heads, head_dim], from qkv [batch, tokens, width].
 
     q_norm, k_norm: [head_dim], the weights of an RMSNorm of each head, which comes before RoPE.
     rope: (cos, sin), float32 [positions, head_dim / 2]. Dimension i turns with i + head_dim / 2.
+    rope_dim: if given, only a head's first so many dimensions turn; it replaces head_dim above.
     starts: [batch], the position of each request's first token. One outside `rope` gives NaN.
     """
     qkv, device = checks.rows(f"{_NAME}: qkv", qkv)
@@ -77,10 +80,11 @@ def split_heads(
     eps, tables = checks.epsilon(_NAME, eps), None
     if (rope is None) != (starts is None):
         raise TypeError(f"{_NAME}: rope and starts must be given together")
+    rope_dim = checked_rope_dim(_NAME, rope_dim, head_dim)
     if rope is not None:
-        tables = checked_rope(_NAME, rope, head_dim, device)
+        tables = checked_rope(_NAME, rope, rope_dim, device)
         starts = checks.positions(f"{_NAME}: starts", starts, qkv.shape[:1], device)
-    return Heads(heads, kv_heads, head_dim, q_norm, k_norm, eps, tables)(qkv, starts)
+    return Heads(heads, kv_heads, head_dim, rope_dim, q_norm, k_norm, eps, tables)(qkv, starts)
 
 
 class Heads(NamedTuple):
@@ -89,6 +93,7 @@ class Heads(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    rope_dim: int
     q_norm: Array
     k_norm: Array
     eps: float
@@ -102,32 +107,36 @@ class Heads(NamedTuple):
                 runs = qkv.reshape(-1, self.head_dim // (2 * RUN), 2, RUN)
                 qkv = runs.swapaxes(1, 2).reshape(qkv.shape)
             norms = {"q_norm": self.q_norm, "k_norm": self.k_norm, "eps": self.eps}
-            return reference.decode.split_heads(
-                qkv, self.heads, self.kv_heads, rope=self.rope, starts=starts, **norms
-            )
-        q, k, v = (self._empty(qkv, own) for own in (self.heads, self.kv_heads, self.kv_heads))
-        if qkv.size:
-            self._launch(arrays.dense(qkv), (q, k, v), checks.strided(starts))
-        return q, k, v
+            turns = {"rope": self.rope, "starts": starts, "rope_dim": self.rope_dim}
+            return reference.decode.split_heads(qkv, self.heads, self.kv_heads, **turns, **norms)
+        return self._on_gpu(qkv, checks.strided(starts))
+
+    def of_requests(self, qkv: Array, requests: Requests) -> tuple[Array, Array, Array]:
+        """Each token's position is its place in its request, which is yet to take it."""
+        if arrays.device_of(qkv) is not None:
+            return self._on_gpu(qkv, (requests.counters or 0, COUNTER_WORDS), requests)
+        positions = np.zeros(requests.tokens, np.int64)
+        for request in requests.listed:
+            positions[request.tokens] = range(request.before, request.length)
+        return self(qkv.reshape(requests.tokens, 1, qkv.shape[-1]), positions)
 
     @staticmethod
-    def can_append(x: Array, view: View) -> bool:
-        """One new token sees the whole cache, so attention needs nothing else of it."""
-        form = view.layout.format
-        is_as_stored = form.is_dense and form.width == form.head_dim and view.dtype == x.dtype
-        return is_as_stored and view.device is not None and x.shape[1] == 1
+    def can_append(x: Array, view: View, requests: Requests) -> bool:
+        """A cache counts its appending blocks, so it takes this way for one token alone."""
+        form = view.store.geometry.format
+        is_as_stored = form.is_dense and form.columns == form.head_dim and view.dtype == x.dtype
+        is_step = requests.counters is None or requests.most_tokens == 1
+        return is_as_stored and is_step and view.store.device is not None
 
-    def appending(self, qkv: Array, view: View, lengths: Lengths) -> Array:
+    def appending(self, qkv: Array, view: View, requests: Requests) -> Array:
         """Returns q. The same kernel appends k and v."""
-        q = self._empty(qkv, self.heads)
-        self._launch(qkv, (q, None, None), (lengths.address, REQUEST_WORDS), view, lengths.address)
-        return q
+        return self._on_gpu(qkv, (requests.counters or 0, COUNTER_WORDS), requests, view)[0]
 
-    def epilogue_params(self, view: View, lengths: Lengths) -> RopeAppendParams:
-        """For a product that does the same."""
-        keys, values = (view.storage[side].data.ptr for side in SIDES)
-        sizes = self.heads, self.kv_heads, self.head_dim, view.layout.capacity
-        return RopeAppendParams(self._tables(), lengths.address, keys, values, *sizes)
+    def epilogue_params(self, view: View, counter: int, capacity: int) -> RopeAppendParams:
+        """For a product that does the same, for a cache of one request."""
+        keys, values = (view.store.storage[side].data.ptr for side in SIDES)
+        sizes = self.heads, self.kv_heads, self.head_dim, view.store.geometry.block_tokens
+        return RopeAppendParams(self._tables(), counter, keys, values, *sizes, capacity)
 
     def _tables(self) -> RopeTables:
         if self.rope is None:
@@ -135,25 +144,40 @@ class Heads(NamedTuple):
         cos, sin = self.rope
         return RopeTables(cos.data.ptr, sin.data.ptr, len(cos))
 
-    def _empty(self, qkv: Array, heads: int) -> Array:
-        return runtime.empty((*qkv.shape[:2], heads, self.head_dim), qkv.dtype, qkv.data.device_id)
-
-    def _launch(
+    def _on_gpu(
         self,
         qkv: Array,
-        outputs: tuple[Array, ...],
         starts: tuple[int, int],
+        requests: Requests | None = None,
         view: View | None = None,
-        lengths: int = 0,
-    ) -> None:
-        (batch, tokens, width), device = qkv.shape, qkv.data.device_id
+    ) -> tuple[Array, Array, Array]:
+        """With a view, the keys and values go there, and are None."""
+        qkv, (batch, tokens, width), device = arrays.dense(qkv), qkv.shape, qkv.data.device_id
+        q, k, v = (
+            runtime.empty((batch, tokens, heads, self.head_dim), qkv.dtype, device)
+            if heads
+            else None
+            for heads in (self.heads, *[0 if view else self.kv_heads] * 2)
+        )
+        if not qkv.size:
+            return q, k, v
         blocks = ceil_div(tokens * width // self.head_dim, _WARPS)
-        traits = {"Element": qkv.dtype, "WIDTH": self.head_dim, "IS_IN_RUNS": self.is_in_runs}
-        grid = device, runtime.gpu_of(device), batch * blocks, 32 * _WARPS
-        launch = runtime.launch_of(SPLIT_HEADS, *grid, APPENDS=view is not None, **traits)
+        launch = runtime.launch_of(
+            SPLIT_HEADS,
+            device,
+            runtime.gpu_of(device),
+            batch * blocks,
+            32 * _WARPS,
+            Element=qkv.dtype,
+            WIDTH=self.head_dim,
+            ROPE_WIDTH=self.rope_dim,
+            IS_IN_RUNS=self.is_in_runs,
+            IS_PACKED=requests is not None and requests.counters is None,
+            APPENDS=view is not None,
+        )
         params = HeadsParams(
             qkv.data.ptr,
-            tuple(map(arrays.address, outputs)),
+            tuple(map(arrays.address, (q, k, v))),
             (arrays.address(self.q_norm), arrays.address(self.k_norm)),
             self._tables(),
             *starts,
@@ -162,10 +186,11 @@ class Heads(NamedTuple):
             heads=self.heads,
             kv_heads=self.kv_heads,
             eps=self.eps,
-            lengths=lengths,
-            view=_NO_VIEW if view is None else view.packed,
+            batch=requests.packed if requests else NO_BATCH,
+            view=view.store.packed if view else NO_VIEW,
         )
         launch(params)
+        return q, k, v
 
 
 def _gains(name: str, value: object, head_dim: int, device: Device) -> Array:
@@ -173,6 +198,14 @@ def _gains(name: str, value: object, head_dim: int, device: Device) -> Array:
         return None
     found = checks.operand(f"{_NAME}: {name}", value, FLOATS, (head_dim,), device)
     return found if device is None or found.dtype == F32 else arrays.converted(found, F32)
+
+
+def checked_rope_dim(operation: str, rope_dim: object, head_dim: int) -> int:
+    if rope_dim is None:
+        return head_dim
+    if (found := arrays.integer(f"{operation}: rope_dim", rope_dim, 2, head_dim)) % 2:
+        raise ValueError(f"{operation}: rope_dim is {found}; RoPE needs an even one")
+    return found
 
 
 def checked_rope(

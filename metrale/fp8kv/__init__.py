@@ -1,6 +1,6 @@
 """DeepSeek-V4's FP8 KV cache: a sliding window and a paged pool of compressed entries."""
 
-from ..attention.partials import merge
+from ..attention import merge
 from ..reference.fp8kv import All, TopK, Window
 from .attention import attend
 from .gathers import gather_all, gather_top_k, gather_window

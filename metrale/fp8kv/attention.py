@@ -13,16 +13,20 @@ from ..common.arrays import FLOATS, Array
 from ..common.index_array import index_type
 from ..reference import fp8kv as twin
 from ..reference.attention.softmax import factor_of
-from ..reference.floats import BF16
-from ..reference.fp8kv.attention import Selection, comes_last, planned_rows
+from ..reference.floats import BF16, F32
+from ..reference.fp8kv.attention import TILE_ROWS, All, Selection, comes_last
+from ..reference.fp8kv.plans import SCORE_TILES, USUAL_ENTRIES, plan
+from ..reference.gpu import ceil_div, even_part, round_up
 from ..runtime.structs import zeroed
 from . import selections as selecting
-from .attention_kernels import AttentionParams, Problem, SelectionView, launch_for, per_query
+from .attention_kernels import AttentionParams, Problem, SelectionView, launches_for, per_query
 from .pool import Pool, Shape
 from .selections import Checked
 
 MAX_HEAD_DIM = 640
 MAX_QUERY_ROWS = 1 << 24
+MAX_WORKSPACE_BYTES = 1 << 28
+"""Unless one query's scores take more."""
 
 _NAME = "fp8kv.attend"
 
@@ -153,21 +157,37 @@ def _on_gpu(
     position_type = angles and index_type(positions)
     problem = Problem(row_format, kinds, result.dtype, position_type, runtime.gpu_of(device))
     queries, heads = math.prod(q.shape[:-2]), q.shape[-2]
-    rows = tuple(planned_rows(each.selection) for each in chosen)
-    launch, head_clusters = launch_for(problem, queries, heads, rows, device)
-    params = AttentionParams(
-        first=views[0] if len(views) > 1 else zeroed(SelectionView),
-        last=views[-1],
-        queries=q.data.ptr,
-        heads=heads,
-        head_clusters=head_clusters,
-        factor=float(factor_of(scale)),
-        output=results,
-        sinks=arrays.address(sinks),
-        cosines=arrays.address(cos),
-        sines=arrays.address(sin),
-        rope_positions=per_query(positions, 1),
-        angle_rows=queries if positions is None else min(len(cos), 1 << 30),
-    )
-    launch(params)
+    rows = tuple(USUAL_ENTRIES if isinstance(each.selection, All) else each.rows for each in chosen)
+    planned = plan(queries, heads, rows, row_format[:2], gpu=problem.gpu)
+    slab, tiles, scores = queries, 0, None
+    if not planned.fused_blocks:
+        tiles = round_up(max(sum(map(_most_tiles, chosen)), 1), SCORE_TILES)
+        floats = tiles * TILE_ROWS * heads
+        slab = even_part(queries, max(MAX_WORKSPACE_BYTES // (F32.itemsize * floats), 1))
+        scores = runtime.empty((slab, floats), F32, device, workspace="scores")
+    for first in range(0, queries, slab):
+        params = AttentionParams(
+            first=views[0] if len(views) > 1 else zeroed(SelectionView),
+            last=views[-1],
+            queries=q.data.ptr,
+            heads=heads,
+            factor=float(factor_of(scale)),
+            output=results,
+            sinks=arrays.address(sinks),
+            cosines=arrays.address(cos),
+            sines=arrays.address(sin),
+            rope_positions=per_query(positions, 1),
+            angle_rows=queries if positions is None else min(len(cos), 1 << 30),
+            first_query=first,
+            scores=arrays.address(scores),
+            score_tiles=tiles,
+        )
+        for launch in launches_for(problem, planned, min(slab, queries - first), heads, device):
+            launch(params)
     return output, lse
+
+
+def _most_tiles(chosen: Checked) -> int:
+    """The kernels look one block past the end of a whole table, to find that it is missing."""
+    spare = chosen.pool.entries if isinstance(chosen.selection, All) else 0
+    return ceil_div(chosen.rows + spare, TILE_ROWS)

@@ -7,18 +7,13 @@ import numpy as np
 
 from ..attention.output import Output
 from ..common.arrays import Array
+from ..common.divisor import FastDivisor, fast_divisor
 from ..common.index_array import IndexArray, index_array
-from ..reference.fp8kv.plans import SLICE, TILE_ROWS, Plan, plan
-from ..reference.gpu import Gpu, ceil_div, round_up
+from ..reference.fp8kv.plans import FUSED_HEADS, Plan, slices_of
+from ..reference.gpu import Gpu, ceil_div
 from ..runtime import Kernel, Launch, Variant
 from ..runtime.structs import I32, U32, Float, Pointer, Struct
 from .pool import Format, PoolView
-
-
-class FastDivisor(Struct):
-    value: U32
-    multiplier: U32
-    shift: U32
 
 
 class PerQuery(Struct):
@@ -43,7 +38,6 @@ class AttentionParams(Struct):
     last: SelectionView
     queries: Pointer
     heads: I32
-    head_clusters: FastDivisor
     factor: Float
     output: Output
     sinks: Pointer
@@ -51,16 +45,15 @@ class AttentionParams(Struct):
     sines: Pointer
     rope_positions: PerQuery
     angle_rows: I32
+    first_query: U32
+    scores: Pointer
+    score_tiles: U32
 
 
-MMA = Kernel("fp8kv/attention/mma.cu", "fp8kv::fp8_attention_mma", AttentionParams)
+SCORES = Kernel("fp8kv/attention/scores.cu", "fp8kv::fp8_attention_scores", AttentionParams)
+VALUES = Kernel("fp8kv/attention/values.cu", "fp8kv::fp8_attention_values", AttentionParams)
 WGMMA = Kernel("fp8kv/attention/wgmma.cu", "fp8kv::fp8_attention_wgmma", AttentionParams)
-
-
-@lru_cache(maxsize=1024)
-def fast_divisor(value: int) -> FastDivisor:
-    shift = 31 + (value - 1).bit_length()
-    return FastDivisor(value, ceil_div(1 << shift, value), shift)
+CLUSTER = Kernel("fp8kv/attention/cluster.cu", "fp8kv::fp8_attention_cluster", AttentionParams)
 
 
 _ABSENT = PerQuery(IndexArray(), fast_divisor(1))
@@ -87,6 +80,16 @@ class SelectionKind(NamedTuple):
     Held: str
 
 
+class Step(NamedTuple):
+    """A kernel of a plan, which has `blocks` for each `heads` of a query."""
+
+    variant: Variant[AttentionParams]
+    heads: int
+    blocks: int
+    warps: int
+    shared_bytes: int
+
+
 class Problem(NamedTuple):
     """All that chooses a variant, but for the plan."""
 
@@ -97,22 +100,34 @@ class Problem(NamedTuple):
     """None if there is no inverse RoPE."""
     gpu: Gpu
 
-    def resources(self, chosen: Plan) -> tuple[int, int, int]:
-        """A block's warps, the stages of each of its splits, and its shared memory."""
-        room = self.gpu.shared_bytes(1)
-        if chosen.uses_wgmma:
-            return 20, 3, room
-        (code_dims, rope_dims), splits = self.row_format[:2], chosen.block_splits
-        slices = ceil_div(code_dims, SLICE) + ceil_div(rope_dims, SLICE)
-        stage = TILE_ROWS * (SLICE * (slices + ceil_div(rope_dims, SLICE)) + 13)
-        scores, epilogue = 2560 * slices + 1152, 4 * rope_dims + 128
-        stages = min(((room - epilogue) // splits - scores) // stage, 3)
-        partials = chosen.heads * (4 * round_up(code_dims + rope_dims, 4) + 96)
-        return splits * slices, stages, splits * max(stages * stage + scores, partials) + epilogue
+    def steps(self, chosen: Plan) -> list[Step]:
+        blocks, scores, values = chosen
+        dims, room = self.row_format[:2], self.gpu.shared_bytes(1)
+        if blocks == 1:
+            return [self._step(WGMMA, FUSED_HEADS, 1, 20, room, STAGES=3)]
+        if scores is None or values is None:
+            stages, stored = (5, 6) if blocks == 2 else (8, 8)
+            traits = {"BLOCKS": blocks, "STAGES": stages, "STORED_STAGES": stored}
+            return [self._step(CLUSTER, FUSED_HEADS, blocks, 24, room, **traits)]
+        of_scores = scores.heads, scores.blocks, 2 * scores.tiles, scores.shared_bytes(dims)
+        blocks = slices_of(dims) // values.slices
+        of_values = values.heads, blocks, values.warps, values.shared_bytes(dims)
+        traits = {"SLICES": values.slices, "TILES": values.tiles, "STAGES": values.stages}
+        return [
+            self._step(SCORES, *of_scores, TILES=scores.tiles),
+            self._step(VALUES, *of_values, **traits),
+        ]
 
-    def variant(self, chosen: Plan) -> Variant[AttentionParams]:
-        warps, stages, shared_bytes = self.resources(chosen)
-        return (WGMMA if chosen.uses_wgmma else MMA).variant(
+    def _step(
+        self,
+        kernel: Kernel[AttentionParams],
+        heads: int,
+        blocks: int,
+        warps: int,
+        shared_bytes: int,
+        **traits: int,
+    ) -> Step:
+        variant = kernel.variant(
             self.gpu,
             Format=self.row_format,
             First=self.kinds[0]._asdict(),
@@ -121,29 +136,27 @@ class Problem(NamedTuple):
             Element=self.dtype,
             HAS_INVERSE_ROPE=self.position_type is not None,
             Position=self.position_type or "Absent",
-            HEADS=chosen.heads,
-            BLOCK_SPLITS=chosen.block_splits,
-            CLUSTER_SPLITS=chosen.cluster_splits,
-            STAGES=stages,
-            REGISTERS=min(512 // ceil_div(warps, 4) // 8 * 8, 255),
+            HEADS=heads,
             SHARED_BYTES=shared_bytes,
+            **traits,
         )
+        return Step(variant, heads, blocks, warps, shared_bytes)
 
 
 @lru_cache(maxsize=4096)
-def launch_for(
-    problem: Problem, queries: int, heads: int, rows: tuple[int, ...], device: int
-) -> tuple[Launch[AttentionParams], FastDivisor]:
-    """Also returns the number of clusters that share a query's heads."""
-    chosen = plan(queries, heads, rows, problem.row_format[:2], gpu=problem.gpu)
-    (warps, _, shared_bytes), clusters = problem.resources(chosen), ceil_div(heads, chosen.heads)
-    launch = Launch(
-        problem.variant(chosen),
-        device,
-        queries * clusters * chosen.cluster_splits,
-        32 * warps,
-        shared_bytes=shared_bytes,
-        cluster=chosen.cluster_splits,
-        pdl=True,
+def launches_for(
+    problem: Problem, chosen: Plan, queries: int, heads: int, device: int
+) -> tuple[Launch[AttentionParams], ...]:
+    cluster = chosen.fused_blocks or 1
+    return tuple(
+        Launch(
+            step.variant,
+            device,
+            (queries * ceil_div(heads, step.heads) * cluster, step.blocks // cluster),
+            32 * step.warps,
+            shared_bytes=step.shared_bytes,
+            cluster=cluster,
+            pdl=True,
+        )
+        for step in problem.steps(chosen)
     )
-    return launch, fast_divisor(clusters)

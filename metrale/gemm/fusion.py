@@ -30,12 +30,13 @@ class RopeTables(Struct):
 
 class RopeAppendParams(Struct):
     rope: RopeTables
-    request: Pointer
+    counter: Pointer
     keys: Pointer
     values: Pointer
     heads: I32
     kv_heads: I32
     head_dim: I32
+    block_tokens: I32
     capacity: I32
 
 

@@ -1,1 +1,6 @@
-"""A view of a KV cache, and the appends and the dequantisation that go through it."""
+"""A paged KV cache: a pool of blocks, and the batch that addresses it. See docs/attention.md."""
+
+from .batch import Batch
+from .pool import Pool
+
+__all__ = ["Batch", "Pool"]

@@ -37,6 +37,7 @@ def attention_bound(
     causal: bool = False,
     mask: Any = None,
     scale: float | None = None,
+    softcap: float | None = None,
     sinks: Any = None,
     probability_roundings: int = 1,
     query_roundings: int = 0,
@@ -50,7 +51,8 @@ def attention_bound(
 
     causal: the queries are the last tokens, and each sees those up to its own.
     mask: bool, true where a query sees a token. It broadcasts to [batch, heads, queries, tokens].
-    sinks: [heads], a further score for each head that has no value and is not scaled.
+    softcap: a score becomes softcap * tanh(score / softcap).
+    sinks: [heads], a further score for each head that has no value, and is not scaled or capped.
     probability_roundings: how often each probability, value or split's output is rounded.
     query_roundings, score_roundings: the same for q or k, and for the scores.
     rounded_to: the type of those roundings; q's by default.
@@ -79,6 +81,7 @@ def attention_bound(
         Rounding.of(f"{name}: query_roundings", query_roundings, narrow),
         Rounding.of(f"{name}: score_roundings", score_roundings, narrow),
         exp_error,
+        None if softcap is None else arrays.positive(f"{name}: softcap", softcap),
     )
 
     exact, error = np.empty((2, batch, queries, heads, v.shape[-1]))
@@ -108,6 +111,7 @@ class Softmax(NamedTuple):
     of_query: Rounding
     of_score: Rounding
     exp_error: float
+    softcap: float | None = None
 
     def bound(
         self, q: np.ndarray, k: np.ndarray, v: np.ndarray, seen: np.ndarray, sink: Any
@@ -160,6 +164,9 @@ class Softmax(NamedTuple):
         drift = self.of_query.relative * sizes
         drift += self.of_query.absolute * max(gain, 1) * np.abs(k).sum(axis=1)
         drift += summing_error(q.shape[1], np.abs(scores) + drift, sizes + drift, TERM_UNIT)
+        if self.softcap:  # its slope is at most 1, and it may be made from an exponential
+            scores = self.softcap * np.tanh(scores / self.softcap)
+            drift = np.minimum(drift, 2 * self.softcap) + self.softcap * (self.exp_error + SPARE)
         drift += self.of_score(np.abs(scores) + drift)
         scores = np.column_stack([np.where(seen, scores, -np.inf), np.full(len(q), sink)])
         drift = np.column_stack([np.where(scores[:, :-1] > -np.inf, drift, 0), np.zeros(len(q))])

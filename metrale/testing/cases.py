@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import nvfp4, turboquant
+from .. import kv, nvfp4, reference, turboquant
 from ..common import arrays
-from ..reference.floats import E4M3_NAN, U8
+from ..reference.floats import BF16, E4M3_NAN, U8
 from .comparison import compare
 from .contents import with_arrays
 from .inputs import MAKERS
@@ -210,7 +210,7 @@ class _Run:
         return with_arrays(name, value, placed) if self._device == "cpu" else value
 
     def on_host(self, value: Any) -> Any:
-        """Arrays and tensors as they are now. A cache stands for the bytes that it holds."""
+        """Arrays and tensors as they are now. A cache or a pool stands for what it holds."""
         if id(value) in self.buffers:
             buffer, name = self.buffers[id(value)]
             return buffer.read(name)
@@ -219,9 +219,18 @@ class _Run:
         if isinstance(value, turboquant.Cache):
             held = value.to("cpu").used()
             return value.lengths, *(view for views in held for view in views.values())
+        if isinstance(value, kv.Pool):
+            return _tokens_of(value.to("cpu"), self.bound.arguments["batch"].to("cpu"))
         if isinstance(value, nvfp4.Tensor):
             return value.to("cpu")
         return host_array("a result", value) if hasattr(value, "__dlpack__") else value
+
+
+def _tokens_of(pool: kv.Pool, batch: kv.Batch) -> tuple[np.ndarray, np.ndarray]:
+    """As `Pool.read`, but what a function has failed to write is NaN and no error."""
+    view = pool.view(np.empty(0, BF16)).twin()
+    indices = batch.query_starts, batch.lengths, batch.block_table, batch.slots
+    return view.read(reference.kv.requests_of(view.geometry, 0, *indices))
 
 
 def _fault(actual: Any, expected: Any, bound: Bound | None) -> str | None:

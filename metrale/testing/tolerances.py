@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import moe, nvfp4, turboquant
+from .. import kv, moe, nvfp4, turboquant
+from ..attention import attend
 from ..reference.floats import BF16, F32
 from ..reference.fp8kv.attention import places_of
 from ..reference.fp8kv.gathers import read_rows
@@ -102,7 +103,8 @@ def _split_heads(results: Any, qkv: np.ndarray, heads: int, kv_heads: int, **opt
         if "rope" in options:
             positions = options["starts"][:, None, None] + np.arange(qkv.shape[1])[:, None]
             angles = (_looked_up(table, positions) for table in options["rope"])
-            rotate(bound, np.s_[..., : head_dim // 2], np.s_[..., head_dim // 2 :], *angles)
+            half = options.get("rope_dim", head_dim) // 2
+            rotate(bound, np.s_[..., :half], np.s_[..., half : 2 * half], *angles)
         bounds.append(bound)
     return *bounds, None
 
@@ -117,14 +119,20 @@ class _Attended:
     """The bounds of an output and of its log-sum-exp, filled in for a few queries at a time."""
 
     def __init__(
-        self, results: Any, scale: float | None, narrow: np.dtype, rounds_q: bool = False
+        self,
+        results: Any,
+        scale: float | None,
+        narrow: np.dtype,
+        rounds_q: bool = False,
+        softcap: float | None = None,
     ) -> None:
         shape = (results[0] if isinstance(results, tuple) else results).shape
         self.output, self.lse = known(np.zeros(shape)), known(np.zeros(shape[:-1]))
         self.bounds = (self.output, self.lse) if isinstance(results, tuple) else self.output
         once, never = (Rounding.of("roundings", count, narrow) for count in (1, 0))
         scale = shape[-1] ** -0.5 if scale is None else scale
-        self._softmax = Softmax(scale, narrow, once, once if rounds_q else never, never, EXP_ERROR)
+        of_query = once if rounds_q else never
+        self._softmax = Softmax(scale, narrow, once, of_query, never, EXP_ERROR, softcap)
 
     def fill(self, at: Any, q: Any, k: Any, v: Any, seen: Any = True, sinks: Any = -np.inf) -> None:
         q, k, v = (each.astype(float) for each in (q, k, v))
@@ -132,12 +140,42 @@ class _Attended:
         store(self.output, at, Bound(*self._softmax.bound(q, k, v, seen, sinks)))
         store(self.lse, at, Bound(*self._softmax.log_sum_exp(q, k, seen, sinks)))
 
+    def allow_for_codes(self, at: Any, twins: tuple[np.ndarray, np.ndarray]) -> None:
+        """A kernel may round rotated queries and scaled values. The worst case of that would hide
+        most bugs, so the error of the twin's float32 output and log-sum-exp is the measure."""
+        for bound, twin in zip((self.output, self.lse), twins, strict=True):
+            errors = np.nan_to_num(np.abs(twin - bound.exact[at]), posinf=0)
+            bound.error[at] += _TWIN_ERRORS * errors.max(axis=-1, keepdims=True)
+
 
 def _merge(results: Any, outputs: np.ndarray, lses: np.ndarray, **options: Any) -> Any:
     attended = _Attended(results, 1.0, F32)
     for i in range(lses.shape[1]):
         logs, at = lses[:, i, None], slice(i, i + 1)
         attended.fill(at, np.ones((1, 1)), logs, outputs[:, i], ~np.isneginf(logs.T))
+    return attended.bounds
+
+
+def _attend(results: Any, q: np.ndarray, pool: kv.Pool, batch: kv.Batch, **options: Any) -> Any:
+    """A query sees its request as it is just after its own token."""
+    attended = _Attended(results, options.get("scale"), q.dtype, softcap=options.get("softcap"))
+    attended.lse.exact[...] = -np.inf
+    options |= {"return_lse": True, "dtype": F32}
+    twins = attend(q, pool.to("cpu"), batch, **options)
+    sinks = options.get("sinks", np.full(q.shape[1], -np.inf)).astype(float)
+    group, window = q.shape[1] // pool.kv_heads, options.get("window", 0)
+    for request, (first, end) in enumerate(itertools.pairwise(batch.query_starts)):
+        places = batch.block_table[[request]], batch.slots[[request]]
+        for token in range(first, end):
+            step = kv.Batch([0, 1], batch.lengths[[request]] + token + 1 - end, *places)
+            if "k" in options:
+                pool.write(options["k"][[token]], options["v"][[token]], step)
+            k, v = (side[0, -window:] for side in pool.read(step))
+            for head in range(pool.kv_heads):
+                at = token, slice(head * group, (head + 1) * group)
+                attended.fill(at, q[at], k[:, head], v[:, head], sinks=sinks[at[1]])
+    if not pool.view(q).store.geometry.format.is_dense:
+        attended.allow_for_codes(..., twins)
     return attended.bounds
 
 
@@ -158,12 +196,8 @@ def _turboquant_attend(results: Any, q: np.ndarray, cache: turboquant.Cache, **o
             k, v = (side[request, : cache.lengths[request], first // group] for side in held)
             attended.fill(at, q[at], k, v)
         if not cache.layout.format.is_dense:
-            # A kernel may round rotated queries and values. The worst case of that would hide most
-            # bugs, so the twin's own error is the measure.
             twins = turboquant.attend(q[:, i, None], cache, scale=scale, return_lse=True, dtype=F32)
-            for bound, twin in zip((attended.output, attended.lse), twins, strict=True):
-                errors = np.nan_to_num(np.abs(twin[:, 0] - bound.exact[:, i]), posinf=0)[requests]
-                bound.error[requests, i] += _TWIN_ERRORS * errors.max(axis=-1, keepdims=True)
+            attended.allow_for_codes((requests, i), tuple(twin[requests, 0] for twin in twins))
     return attended.bounds
 
 
@@ -193,6 +227,7 @@ BOUNDS: dict[str, Callable[..., Any]] = {
     "moe.grouped_up": _grouped_up,
     "moe.grouped_down": _grouped_down,
     "moe.route": _route,
+    "attention.attend": _attend,
     "turboquant.attend": _turboquant_attend,
     "turboquant.merge": _merge,
     "fp8kv.attend": _fp8kv_attend,

@@ -6,13 +6,13 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from ..attention import forward
-from ..attention.inputs import Batch
+from ..attention.inputs import Options
 from ..attention.output import checked_scale, wanted
 from ..common import arrays
 from ..common.arrays import Array
-from ..kv.view import Lengths
+from ..kv import checks
+from ..kv.view import Requests
 from ..reference.attention.mask import CAUSAL, FULL
-from . import checks
 from .cache import Cache
 
 _NAME = "turboquant.attend"
@@ -51,24 +51,20 @@ def attend(
     decided = cache.dtype
     if new is not None and layout.format.has_dtype:
         decided = cache.dtype_for(new.k)
-    q = checks.tokens(f"{_NAME}: q", q, decided, device)
+    q = checks.tokens(f"{_NAME}: q", q, decided, device, checks.PADDED)
     tokens, heads = q.shape[1] if new is None else new.k.shape[1], q.shape[2]
     arrays.require_shape(f"{_NAME}: q", q.shape, (layout.batch, tokens, heads, layout.head_dim))
-    if not heads or heads % layout.kv_heads:
-        raise ValueError(
-            f"{_NAME}: q has {heads} heads; it needs a multiple of the {layout.kv_heads} KV heads"
-        )
-    scale = checked_scale(_NAME, scale, layout.head_dim)
+    checks.require_gqa(f"{_NAME}: q", heads, layout.kv_heads)
+    options = Options(checked_scale(_NAME, scale, layout.head_dim), FULL if new is None else CAUSAL)
     result = wanted(_NAME, q.shape, q.dtype, dtype, out, device)
 
     view = cache.view(decided or cache.dtype_for(q))
-    change: AbstractContextManager[Lengths]
+    change: AbstractContextManager[Requests]
     if new is None:
-        mask, change = FULL, nullcontext(cache.held_lengths())
+        change = nullcontext(cache.requests(tokens))
     else:
-        mask, change = CAUSAL, cache.growing(_NAME, tokens, view.dtype, new.counts)
-    with change as lengths:
-        batch = Batch(q, lengths, new)
-        output, lse = forward.run(view, batch, mask, scale, result, has_lse=return_lse)
+        change = cache.growing(_NAME, tokens, view.dtype, new.counts)
+    with change as requests:
+        output, lse = forward.run(view, requests, q, new, options, result, has_lse=return_lse)
         output = arrays.deliver(output, result.out)
     return (output, lse) if return_lse else output

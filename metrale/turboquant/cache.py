@@ -1,28 +1,26 @@
-"""The KV cache of one layer: an owner of storage and lengths, which hands out views of them."""
+"""The KV cache of one layer: a pool with one block for each request, and their lengths."""
 
-import math
 import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import runtime
+from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import HALVES, INT32, Array, Device
 from ..common.display import Summarized, Summary, size_text
+from ..kv import checks as kv_checks
 from ..kv import kernels
-from ..kv.view import DenseRows, Lengths, NewTokens, PackedView, View, packed_view
-from ..reference.floats import BF16, F16, F32
+from ..kv.view import NewTokens, PackedBatch, Requests, Store, View, allocated
+from ..reference.floats import BF16
 from ..reference.kv.formats import SIDES, Storage
-from ..reference.kv.view import FAULT, LENGTH, READERS, used
-from ..reference.turboquant.layout import Layout
-from ..runtime.structs import zeroed
-from . import checks, files, snapshots
+from ..reference.kv.ring import SPARE_TOKENS, ring_start_at
+from ..reference.turboquant.layout import FAULT, LENGTH, READERS, Layout
+from . import checks, files, snapshots, version_1
 
 _FAULTS = {1: "it would have passed the capacity", 2: "its count was not from 0 to the tokens"}
 
@@ -54,19 +52,11 @@ class Cache(Summarized):
         dtype = None if dtype is None else arrays.checked_dtype(f"{name}: dtype", dtype, HALVES)
         self._dtype = dtype if self._layout.format.has_dtype else None
         self._device = arrays.parse_device(f"{name}: device", device)
-        try:
-            self._storage: Storage = {
-                part: arrays.zeros(shape, np.dtype(kind), self._device)
-                for part, (shape, kind) in self._layout.arrays().items()
-            }
-        except MemoryError as error:
-            raise MemoryError(f"{name}: a capacity of {capacity} is too large: {error}") from error
+        shapes = self._layout.arrays()
+        self._storage = allocated(f"{name}: a capacity of {capacity}", shapes, self._device)
+        self._store = Store(self._layout.geometry, self._device, self._storage)
         # The host follows the lengths, until a graph can change them behind its back.
         self._lengths, self._is_captured = np.zeros(batch, np.int64), False
-        self._packed, self._lengths_address = zeroed(PackedView), 0
-        if self._device is not None:
-            self._packed = packed_view(self._layout, self._storage)
-            self._lengths_address = self._storage["requests"].data.ptr
 
     batch = property(lambda self: self._layout.batch)
     kv_heads = property(lambda self: self._layout.kv_heads)
@@ -83,20 +73,16 @@ class Cache(Summarized):
         fields = self._layout._asdict() | {"dtype": dtype, "device": self.device}
         # Reading a graph's lengths would wait for the GPU, and use up the report of a fault.
         lengths = [] if self._is_captured else self._lengths.tolist()
-        memory: Counter[str] = Counter()
-        for length, requests in Counter(lengths).items():
-            for name, (shape, kind) in self._layout.used_arrays(length).items():
-                purpose = self._layout.format.purpose(name)
-                memory[purpose] += requests * math.prod(shape) * np.dtype(kind).itemsize
         held = f"{sum(lengths):,} tokens held" if lengths else "lengths left to a graph"
         values = sum(lengths) * len(SIDES) * self.kv_heads * self.head_dim
         note = f"{held}, {size_text(self.nbytes)} allocated"
-        return Summary("turboquant.Cache", fields, values, memory, note)
+        return Summary("turboquant.Cache", fields, values, self._payload(lengths), note)
 
     def __reduce__(self) -> tuple:
         """A pickle or a copy has the used bytes, and no address of this cache's memory."""
         held = [{n: arrays.moved(view, None) for n, view in own.items()} for own in self.used()]
-        return _restored, (self._layout, self._dtype, self.lengths.tolist(), held, self.device)
+        lengths = self.lengths.tolist()
+        return _restored, (self._layout, self._dtype, lengths, held, self.device, files.VERSION)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -106,17 +92,17 @@ class Cache(Summarized):
     @property
     def device_lengths(self) -> Array:
         """The same as an int32 view on the cache's device, which kernels and graphs can read."""
-        return arrays.read_only(self._storage["requests"][:, LENGTH])
+        return arrays.read_only(self._storage["counters"][:, LENGTH])
 
     @property
     def nbytes(self) -> int:
         """The memory that is allocated."""
-        return sum(array.nbytes for array in self._storage.values())
+        return self._store.nbytes
 
     @property
     def bytes_used(self) -> int:
         """The part of it that holds tokens, with their scales, means and exact copies."""
-        return sum(view.nbytes for views in self.used() for view in views.values())
+        return self._payload(self.lengths.tolist()).total()
 
     def append(self, k: Array, v: Array, *, counts: Array = None) -> None:
         """Adds k and v, [batch, tokens, kv_heads, head_dim], to the end of each request.
@@ -126,17 +112,14 @@ class Cache(Summarized):
         name = "turboquant.Cache.append"
         new = self.checked_tokens(name, k, v, counts)
         view = self.view(self.dtype_for(new.k))
-        with self.growing(name, new.k.shape[1], view.dtype, new.counts) as lengths:
-            if self._device is None:
-                view.twin().append(new.k, new.v, counts=new.counts, gpu=runtime.current_gpu())
-            elif new.k.size:
-                kernels.append(view, view.target(), lengths.address, new)
+        with self.growing(name, new.k.shape[1], view.dtype, new.counts) as requests:
+            kernels.write(view, requests, new)
 
     def reset(self, request: int | None = None) -> None:
         """Empties one request, or all."""
         chosen = slice(None) if request is None else self._request("reset", request)
         with runtime.on_device(self._device):
-            self._storage["requests"][chosen, :READERS] = 0  # a fault is still to be reported
+            self._storage["counters"][chosen, :READERS] = 0  # a fault is still to be reported
         if self._is_capturing():
             self._is_captured = True
         else:
@@ -144,16 +127,8 @@ class Cache(Summarized):
 
     def decode(self) -> tuple[Array, Array]:
         """float32 keys and values [batch, longest, kv_heads, head_dim]; zeros past a length."""
-        longest, view = int(self.lengths.max()), self.view(self._dtype or BF16)
-        if self._device is None:
-            return view.twin().decode()
-        shape = self.batch, longest, self.kv_heads, self.head_dim
-        keys, values = (arrays.zeros(shape, F32, self._device) for _ in SIDES)
-        if longest:
-            rows = DenseRows(keys.data.ptr, values.data.ptr, longest, self.head_dim, 0, self.batch)
-            launch = kernels.dequantize_launch(view.target(), self.batch, longest, F32)
-            launch(kernels.DequantizeParams(view.packed, self._lengths_address, rows, False))
-        return keys, values
+        longest = int(self._known_lengths().max())
+        return kernels.read(self.view(self._dtype or BF16), self.requests(0), longest)
 
     def to(self, device: str, *, capacity: int | None = None) -> Self:
         """A copy on this device, with room for more or fewer tokens if you like."""
@@ -181,7 +156,7 @@ class Cache(Summarized):
         """A QJL request's keys as TQK1 and its values as TQV1. They do not hold the seed."""
         snapshots.require_writable("turboquant.Cache.snapshots", self._layout)
         length = int(self._known_lengths()[self._request("snapshots", request)])
-        return snapshots.write(self._layout, used(self._layout, self._storage, request, length))
+        return snapshots.write(self._layout, self._layout.used(self._storage, request, length))
 
     @classmethod
     def from_snapshots(
@@ -208,10 +183,9 @@ class Cache(Summarized):
             )
         cache._set_lengths(np.array(contents.lengths, np.int64))
         for request, views in enumerate(cache.used()):
-            for name, view in views.items():
-                if view.size:
-                    source = arrays.moved(contents.view(request, name), cache._device)
-                    arrays.copy_into(view, source)
+            for name, source in contents.used(request).items():
+                if source.size:
+                    arrays.copy_into(views[name], arrays.moved(source, cache._device))
         return cache
 
     # What the package's attention operations use. They are not for callers.
@@ -225,20 +199,20 @@ class Cache(Summarized):
         return self._device
 
     def view(self, dtype: np.dtype) -> View:
-        return View(self._layout, dtype, self._device, self._storage, self._packed)
+        return View(self._store, dtype)
 
     def used(self) -> list[Storage]:
         """For each request, views of the bytes that it has written."""
         pairs = enumerate(self.lengths.tolist())
-        return [used(self._layout, self._storage, *pair) for pair in pairs]
+        return [self._layout.used(self._storage, *pair) for pair in pairs]
 
     def dtype_for(self, tokens: Array) -> np.dtype:
         """Of the exact tokens, and of the queries."""
-        return self._dtype or (F16 if tokens.dtype == F16 else BF16)
+        return self._dtype or kv_checks.half_for(tokens)
 
     def checked_tokens(self, operation: str, k: object, v: object, counts: object) -> NewTokens:
         layout = self._layout
-        keys = checks.tokens(f"{operation}: k", k, self._dtype, self._device)
+        keys = kv_checks.tokens(f"{operation}: k", k, self._dtype, self._device, kv_checks.PADDED)
         shape = layout.batch, keys.shape[1], layout.kv_heads, layout.head_dim
         arrays.require_shape(f"{operation}: k", keys.shape, shape)
         values = arrays.checked(f"{operation}: v", v, (keys.dtype,), shape, self._device)
@@ -246,47 +220,62 @@ class Cache(Summarized):
             counts = checks.counts(f"{operation}: counts", counts, layout.batch, self._device)
         return NewTokens(keys, values, counts)
 
-    def held_lengths(self) -> Lengths:
-        """For a call that appends nothing."""
+    def requests(self, tokens: int) -> Requests:
+        """For a call with so many queries a request."""
         if self._is_captured and not self._is_capturing():
             self._known_lengths()
-        return Lengths(self._lengths_address, self._longest)
+        return self._requests(tokens)
 
     @contextmanager
     def growing(
         self, operation: str, tokens: int, dtype: np.dtype, counts: Array = None
-    ) -> Iterator[Lengths]:
+    ) -> Iterator[Requests]:
         """The body appends so many tokens of this dtype, through a view. Raises unless they fit.
 
         If the body raises, out of memory or at Ctrl-C, its append is undone.
         """
-        form, known = self._layout.format, self._dtype
+        form, known = self._store.geometry.format, self._dtype
         decided = dtype if tokens and form.has_dtype else known
         if self._is_capturing():  # nothing runs, and no length is known
             self._is_captured |= tokens > 0
-            yield Lengths(self._lengths_address, self._longest)
+            yield self._requests(tokens)
             self._dtype = decided
             return
         before = self._known_lengths()
         after = self._grown(operation, before, tokens, counts)
-        # On a GPU a step cannot afford the copy, and one token replaces none that is still needed.
-        saves_ring = form.has_ring and tokens > (self._device is not None)
-        ring = {side: arrays.copied(self._storage[side]) for side in SIDES if saves_ring}
+        loses_ring = form.has_ring and tokens > SPARE_TOKENS and before.any()
+        ring = arrays.copied(self._storage["exact_rows"]) if loses_ring else None
         try:
-            yield Lengths(self._lengths_address, partial(_longest_grown, before, after))
+            yield self._requests(tokens, counts, grows=True)
             self._dtype, self._lengths = decided, after
         except BaseException:
             self._dtype = known
             self._set_lengths(before)
-            for side, rows in ring.items():
-                arrays.copy_into(self._storage[side], rows)
+            if ring is not None:
+                arrays.copy_into(self._storage["exact_rows"], ring)
             raise
 
+    def _requests(self, tokens: int, counts: Array = None, grows: bool = False) -> Requests:
+        """A GPU advances the lengths as it appends. On the host it is done here."""
+        size, _, _, capacity, *_ = self._layout
+        if self._device is None:
+            twin = reference.turboquant.Cache(self._layout, storage=self._storage)
+            listed = twin.grown(tokens, counts) if grows else twin.requests(tokens)
+            return Requests(size, size * tokens, capacity, 0, listed=tuple(listed))
+        counters = self._storage["counters"].data.ptr
+        batch = PackedBatch(0, 0, 0, 0, counters, size, size * tokens, tokens, 1, capacity, size)
+        return Requests(size, size * tokens, capacity, counters, batch)
+
+    def _payload(self, lengths: list[int]) -> Counter[str]:
+        found: Counter[str] = Counter()
+        for length, requests in Counter(lengths).items():
+            for purpose, size in self._layout.format.payload(length).items():
+                found[purpose] += requests * self.kv_heads * size
+        return found
+
     def _contents(self) -> files.Contents:
-        held = self.used()
-        return files.Contents(
-            self._layout, self._dtype, self.lengths.tolist(), lambda r, name: held[r][name]
-        )
+        lengths = self.lengths.tolist()
+        return files.Contents(self._layout, self._dtype, lengths, self.used().__getitem__)
 
     def _request(self, method: str, request: object) -> int:
         return arrays.integer(f"turboquant.Cache.{method}: request", request, 0, self.batch - 1)
@@ -297,11 +286,11 @@ class Cache(Summarized):
     def _known_lengths(self) -> np.ndarray:
         """Raises if a replayed append was dropped."""
         if self._is_captured:
-            requests = arrays.moved(self._storage["requests"], None)
+            requests = arrays.moved(self._storage["counters"], None)
             self._lengths[:] = requests[:, LENGTH]
             if len(faulty := np.flatnonzero(requests[:, FAULT])):
                 with runtime.on_device(self._device):
-                    self._storage["requests"][:, FAULT] = 0
+                    self._storage["counters"][:, FAULT] = 0
                 raise ValueError(
                     f"turboquant.Cache: a graph's append to request {', '.join(map(str, faulty))} "
                     f"was dropped, because {_FAULTS[requests[faulty[0], FAULT]]}; "
@@ -321,26 +310,32 @@ class Cache(Summarized):
             )
         return lengths
 
-    def _longest(self) -> int:
-        return self.capacity if self._is_capturing() else int(self._lengths.max())
-
     def _set_lengths(self, lengths: np.ndarray) -> None:
         """Needs no GPU memory."""
-        self._lengths, requests = lengths, np.zeros(self._storage["requests"].shape, INT32)
-        requests[:, LENGTH] = lengths
-        if self._device is None:
-            self._storage["requests"][...] = requests
-        else:
-            with runtime.on_device(self._device):
-                self._storage["requests"].set(requests)
-
-
-def _longest_grown(before: np.ndarray, after: np.ndarray) -> int:
-    return int(after.max(initial=0, where=after > before))
+        self._lengths, counters = lengths, np.zeros(self._storage["counters"].shape, INT32)
+        counters[:, LENGTH] = lengths
+        changed = {"counters": counters}
+        if "held" in self._storage:
+            held = np.stack([ring_start_at(lengths), lengths], axis=-1).astype(INT32)
+            changed["held"] = held[:, None].repeat(self.kv_heads, axis=1)
+        for name, values in changed.items():
+            if self._device is None:
+                self._storage[name][...] = values
+            else:
+                with runtime.on_device(self._device):
+                    self._storage[name].set(values)
 
 
 def _restored(
-    layout: Layout, dtype: np.dtype | None, lengths: list[int], held: list[Storage], device: str
+    layout: Layout,
+    dtype: np.dtype | None,
+    lengths: list[int],
+    held: list[Storage],
+    device: str,
+    version: int = 1,
 ) -> Cache:
-    contents = files.Contents(layout, dtype, lengths, lambda request, name: held[request][name])
-    return Cache.from_contents(contents, device, None)
+    def used(request: int) -> Storage:
+        stored = held[request]
+        return version_1.upgraded(layout, lengths[request], stored) if version == 1 else stored
+
+    return Cache.from_contents(files.Contents(layout, dtype, lengths, used), device, None)

@@ -57,7 +57,7 @@ def rotate_queries(q: Array, *, seed: int = 0, layer: int = 0) -> tuple[Array, A
     q = as_rows(q, q.dtype, layout.format.width)
     rotated, twice, sums = (runtime.empty(s, F32, device) for s in (q.shape, q.shape, queries))
     if count := math.prod(queries):
-        launch = _launch(Target(layout, q.dtype, device, runtime.gpu_of(device)), count)
+        launch = _launch(Target(layout.geometry, q.dtype, device, runtime.gpu_of(device)), count)
         results = rotated.data.ptr, twice.data.ptr, sums.data.ptr
         launch(RotateParams(q.data.ptr, count, *results, layout.format.sign_bits))
     return rotated, twice, sums

@@ -68,7 +68,7 @@ def read(keys: bytes, values: bytes, seed: int, layer: int) -> Contents:
         for section in _sections(side, views):
             section[...] = np.frombuffer(body, section.dtype, section.size).reshape(section.shape)
             body = body[section.nbytes :]
-    return Contents(layout, None, [layout.capacity], lambda _, name: views[name])
+    return Contents(layout, None, [layout.capacity], lambda _: views)
 
 
 def _opened(name: str, side: str, data: bytes) -> tuple[memoryview, list[int]]:

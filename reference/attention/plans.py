@@ -1,23 +1,36 @@
-"""How attention is shared out, which fixes the order of its sums.
+"""How the attention kernels share out a call. No plan changes a result.
 
-A work item is one split of one KV head's tokens for a tile of queries. In the decode kernel a
-worker of several warps does it, and in the prefill kernel a block. The splits of a request follow
-from its own length, never from the capacity or the other requests'.
+The host knows only a call's sizes. Which kernel serves a request, and which block takes which of
+its tiles, is decided on the GPU from the true lengths.
 """
 
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..gpu import H100, Gpu, ceil_div
-from ..kv.formats import RING_TOKENS, SLICE, Format, Geometry
-from .softmax import merge_lanes
+from ..gpu import Gpu, ceil_div, round_up
+from ..kv.formats import CHUNK_BYTES, Format, Geometry
+from .order import TILE_TOKENS, chains_of
 
-RING_STEPS = RING_TOKENS // SLICE
 PREFILL_ROWS = 128
 """The queries in a work item of the prefill kernel."""
+NEVER = (1 << 31) - 1
 
-_MOST_WAVES, _WAVES_BYTES = 16, 32 << 20  # each wave needs workspace
-_FULL_ENOUGH = 0.9
+_BUSY_SHARE = 0.6  # of the SMs, from which a request's whole units beat its split ones
+_SHORT_REACH = 4 * TILE_TOKENS  # is not worth a merge
+_DECODE_PARTIALS, _PREFILL_PARTIALS = 1024, 4096  # bound the workspace of a team
+_BYTES_IN_FLIGHT = 64 << 10  # of an SM
+_ALIGNMENT, _MOST_STAGES, _PREFILL_SLOTS = 1024, 4, 6
+
+
+class Workload(NamedTuple):
+    requests: int
+    tokens: int
+    """The queries of all requests."""
+    gqa_ratio: int
+    reach: int
+    """The most tokens that a query can see."""
+    is_even: bool = False
+    """Whether each request has the same room for queries, as in a cache."""
 
 
 class Plan(NamedTuple):
@@ -25,107 +38,99 @@ class Plan(NamedTuple):
 
     rows: int
     """The queries in a tile."""
-    warps: int
+    teams: int
     """In a block, which has an SM to itself."""
-    kv_warps: int
-    """In a worker."""
-    wave_splits: int
-    """The splits of a KV head that fill the GPU once."""
-    waves: int
-    """The most that a request can take. Further waves balance a ragged batch."""
-    split_steps: int
-    """Of a split, unless the waves have run out."""
-    exact_splits: int
-    """Of the exact prefix and the ring, each for one warp."""
-    has_spare_warp: bool
-    """Whether each block has a further warp for those, or the workers take them first."""
-    merge_lanes: int
-    """That share a query's partials at the end."""
+    stages: int
+    """Of each team."""
 
-    def waves_for(self, steps: int) -> int:
-        return max(min(ceil_div(steps, self.wave_splits * self.split_steps), self.waves), 1)
-
-    def splits(self, steps: int) -> int:
-        """They take the steps in turn."""
-        return self.waves_for(steps) * self.wave_splits
+    def shared_bytes(self, form: Format) -> int:
+        """No less than the size of the kernel's Shared."""
+        given = 2 * (self.rows + 1) * 2 * form.width if self.rows <= 8 else 0
+        row = form.query_copies * 2 * round_up(form.width, 32) + 876
+        team = self.stages * stage_bytes(form) + round_up(self.rows * row + given + 640, _ALIGNMENT)
+        return self.teams * team + max(form.table_bytes, _ALIGNMENT)
 
 
 class PromptPlan(NamedTuple):
     """The prefill kernel's."""
 
-    tile_tokens: int
-    splits: int
-    """They take the tiles in turn. A request has no more of them than tiles."""
-    merge_lanes: int
+    slots: int
+    """Each holds a tile's keys or its values."""
+    split_rows: int = 0
+    """The queries in a unit of a request that is split, or 0 if none is."""
+
+    def shared_bytes(self, form: Format) -> int:
+        tile = TILE_TOKENS * round_up(2 * form.width, CHUNK_BYTES)
+        staged = round_up(8 * form.staged_bytes(TILE_TOKENS // 4), _ALIGNMENT)
+        means = form.has_ring * tile // 16
+        notes = round_up(self.slots * (means + 4 * TILE_TOKENS + 32) + 4096, _ALIGNMENT)
+        return (form.query_copies + self.slots) * tile + form.table_bytes + staged + notes
 
 
-def shared_bytes(form: Format, rows: int, warps: int, kv_warps: int) -> int:
-    """No less than the size of the decode kernel's Shared."""
-    needed = 4 * form.width + warps * rows * 4 * (form.width + 7) + 256
-    return needed + form.reader_bytes(rows, kv_warps, warps // kv_warps)
+class Routing(NamedTuple):
+    """A request's queries for one KV head from which the prefill kernel takes it: split among the
+    blocks by its tokens too, or in whole units."""
+
+    least_split_rows: int = NEVER
+    least_whole_rows: int = NEVER
 
 
-def _block(form: Format, rows_needed: int, gpu: Gpu) -> tuple[int, int]:
-    """The rows of a tile and the warps of a block, as registers and shared memory allow."""
-    most_rows = 4 if rows_needed <= 4 else 8 if rows_needed <= 8 or form.width > 128 else 16
-    is_light = most_rows <= 8 and form.width <= form.light_width
-    return next(
-        (rows, warps)
-        for warps in ((12, 8, 4) if is_light else (8, 4))
-        for rows in (16, 8, 4)
-        if rows <= most_rows and shared_bytes(form, rows, warps, 1) <= gpu.shared_bytes(1)
-    )
+class Plans(NamedTuple):
+    decode: Plan | None
+    prefill: PromptPlan | None
+    routing: Routing
 
 
-def _kv_warps(items: int, warps: int, sms: int) -> int:
-    """The most that keep the GPU busy, since large workers leave the fewest partials."""
-
-    def fullness(kv_warps: int) -> float:
-        workers = sms * warps // kv_warps
-        return min(workers // items * items / workers, _FULL_ENOUGH)
-
-    return (
-        max((n for n in (12, 8, 6, 4, 2, 1) if warps % n == 0), key=fullness) if fullness(1) else 1
-    )
+def stage_bytes(form: Format) -> int:
+    return round_up(form.stage_bytes(TILE_TOKENS), _ALIGNMENT)
 
 
 @lru_cache(maxsize=4096)
-def plan(layout: Geometry, tokens: int, gqa_ratio: int, *, gpu: Gpu = H100) -> Plan | PromptPlan:
-    """For `tokens` queries a request, with `gqa_ratio` query heads to a KV head."""
-    is_prefill = gpu.is_hopper and tokens * gqa_ratio >= layout.format.least_prefill_rows
-    return (_prefill_plan if is_prefill else _decode_plan)(layout, tokens, gqa_ratio, gpu)
+def plans(geometry: Geometry, work: Workload, gpu: Gpu) -> Plans:
+    form, heads, ratio = geometry.format, geometry.kv_heads, work.gqa_ratio
+    rows, chains = ceil_div(work.tokens, work.requests) * ratio, chains_of(heads)
+    is_known = work.is_even or work.requests == 1
+    # Among steps, a few longer requests do not pay for another launch.
+    has_chunk = not is_known and (work.tokens - work.requests) * ratio >= PREFILL_ROWS // 2
+    has_prefill = gpu.is_hopper and form.width <= form.prefill_width
+    if not has_prefill or (rows <= form.decode_rows and not has_chunk):
+        return Plans(_decode_plan(geometry, work, rows, gpu), None, Routing())
+
+    options = map(PromptPlan, range(_PREFILL_SLOTS, 1, -1))
+    prefill = next(each for each in options if each.shared_bytes(form) <= gpu.shared_bytes(1))
+    busy_rows = max(int(_BUSY_SHARE * gpu.sms * PREFILL_ROWS / heads), PREFILL_ROWS)
+    if is_known and (rows >= busy_rows or work.reach <= _SHORT_REACH):
+        return Plans(None, prefill, Routing(0, 0))
+    prefill = prefill._replace(split_rows=_PREFILL_PARTIALS // chains)
+    if is_known or ratio > form.decode_rows:
+        return Plans(None, prefill, Routing(0, busy_rows))
+    # Beside long chunks, the others are most likely single steps.
+    decode = _decode_plan(geometry, work, rows if rows <= form.decode_rows else ratio, gpu)
+    return Plans(decode, prefill, Routing(form.decode_rows + 1, busy_rows))
 
 
-def _prefill_plan(layout: Geometry, tokens: int, gqa_ratio: int, gpu: Gpu) -> PromptPlan:
-    heads, form = layout.batch * layout.kv_heads, layout.format
-    return PromptPlan(
-        tile_tokens=128 if form.width <= 128 else 64,  # as registers allow
-        splits=max(gpu.sms // (heads * ceil_div(tokens * gqa_ratio, PREFILL_ROWS)), 1),
-        merge_lanes=merge_lanes(heads * tokens * gqa_ratio * form.width, gpu),
+def _decode_plan(geometry: Geometry, work: Workload, rows_needed: int, gpu: Gpu) -> Plan:
+    """As many rows and teams as are of use, as far as registers and shared memory allow."""
+    form, heads = geometry.format, geometry.kv_heads
+    rows_needed = min(rows_needed, _DECODE_PARTIALS // chains_of(heads))
+    most_rows = min(max(1 << (rows_needed - 1).bit_length(), 4), 32 if form.width <= 128 else 16)
+    units = (
+        work.requests * heads * ceil_div(work.tokens * work.gqa_ratio, work.requests * most_rows)
     )
-
-
-def _decode_plan(layout: Geometry, tokens: int, gqa_ratio: int, gpu: Gpu) -> Plan:
-    form = layout.format
-    rows, warps = _block(form, tokens * gqa_ratio, gpu)
-    heads, tiles = layout.batch * layout.kv_heads, ceil_div(tokens * gqa_ratio, rows)
-    items = heads * tiles
-    kv_warps = _kv_warps(items, warps, gpu.sms)
-    has_spare_warp = form.has_ring and kv_warps == warps and RING_STEPS * items <= gpu.sms
-    if has_spare_warp:
-        warps = kv_warps = warps - 1
-    exact_warps = gpu.sms * (1 if has_spare_warp else warps)
-    exact_splits = next((n for n in (RING_STEPS + 1, RING_STEPS, 2) if n * items <= exact_warps), 1)
-    queries, wave_splits = heads * tokens * gqa_ratio, max(gpu.sms * warps // kv_warps // items, 1)
-    affordable = max(_WAVES_BYTES // (4 * queries * form.width * wave_splits), 1)
-    return Plan(
-        rows,
-        warps,
-        kv_warps,
-        wave_splits,
-        waves=min(layout.batch, _MOST_WAVES, affordable),
-        split_steps=kv_warps * form.warp_steps,
-        exact_splits=exact_splits if form.has_ring else 0,
-        has_spare_warp=has_spare_warp,
-        merge_lanes=merge_lanes(queries * form.width, gpu),
+    teams_needed = ceil_div(units * ceil_div(work.reach, TILE_TOKENS), gpu.sms)
+    options = (
+        Plan(rows, teams, stages)
+        for least_stages in (2, 1)
+        for rows in (32, 16, 8, 4)
+        for teams in range(2 if teams_needed > 1 else 1, 0, -1)
+        for stages in range(_stages_needed(form, teams), least_stages - 1, -1)
+        if rows <= most_rows
     )
+    return next(each for each in options if each.shared_bytes(form) <= gpu.shared_bytes(1))
+
+
+def _stages_needed(form: Format, teams: int) -> int:
+    """More bytes in flight only lengthen the memory's queues, which cost 3 to 7% on an H100."""
+    stage = TILE_TOKENS * form.token_bytes() / form.tile_stages
+    held = form.tile_stages == 1  # such a stage is in use throughout its tile
+    return min(max(round(_BYTES_IN_FLIGHT / (teams * stage)) + held, 2), _MOST_STAGES)

@@ -1,31 +1,27 @@
-"""Attention over the FP8 cache, in the order of kernels/fp8kv/attention."""
+"""Attention over the FP8 cache. The order of its sums is the specification of every kernel.
 
-from collections.abc import Iterator, Sequence
+A score is the pairwise sum of one chain of tensor-core steps for each range of the dimensions. Each
+selection's rows are cut into tiles, and one online softmax takes all the tiles in order. The sink
+is merged last.
+"""
+
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..attention.softmax import (
-    Partial,
-    Step,
-    factor_of,
-    in_turn,
-    normalizers,
-    online_softmax,
-    sum_across,
-)
-from ..elementary import LOG2_E, exp2_of_negative
+from ..attention import softmax
 from ..floats import BF16, F32, fma, padded, round_to
 from ..gpu import H100, Gpu, round_up
-from ..kv.formats import slice_order
 from ..sums import tensor_core_dot
-from . import plans
 from .gathers import read_rows
 from .places import MAX_POSITIONS, MISSING, NONE, ROLLED_BACK, find
-from .plans import SLICE, TILE_ROWS, USUAL_ENTRIES, Plan
 
-_SLACK = 8
+TILE_ROWS = 32
+SLICE = 64
+"""Zeros fill up a row's codes, and its RoPE values, to a multiple of this."""
+RANGE_DIMS = 128
 
 
 class Window(NamedTuple):
@@ -70,10 +66,11 @@ def comes_last(selection: Selection) -> bool:
     return isinstance(selection, All)
 
 
-def planned_rows(selection: Selection) -> int:
+def planned_rows(selection: Window | TopK) -> int:
+    """Of each query, valid or not."""
     if isinstance(selection, Window):
         return selection.size or selection.codes.shape[1]
-    return selection.indices.shape[-1] if isinstance(selection, TopK) else USUAL_ENTRIES
+    return selection.indices.shape[-1]
 
 
 @np.errstate(all="ignore")
@@ -85,35 +82,29 @@ def attend(
     inverse_rope: Sequence[np.ndarray] | None = None,
     dtype: DTypeLike | None = None,
     gpu: Gpu = H100,
-    plan: Plan | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The output [..., heads, D] and its log-sum-exp.
-
-    `plan` replaces the plan, so that a few queries of a larger call can be followed by themselves.
-    The sums still follow the rule of `gpu`.
-    """
+    """The output [..., heads, D] and its log-sum-exp. Of `gpu`, only the rule matters."""
     *queries, heads, head_dim = q.shape
     ordered, code_dims = sorted(selections, key=comes_last), selections[0].codes.shape[-1]
     output = np.zeros(q.shape, q.dtype if dtype is None else dtype)
     lse = np.zeros(q.shape[:-1], F32)
     if not q.size:
         return output, lse
-    dims = code_dims, head_dim - code_dims
-    plan = plan or plans.plan(
-        lse.size // heads, heads, tuple(map(planned_rows, ordered)), dims, gpu=gpu
-    )
-    factor = factor_of(head_dim**-0.5 if scale is None else scale)
-    sink = np.full(heads, -np.inf, F32) if sinks is None else sinks.astype(F32) * LOG2_E
-    sink = np.minimum(sink, np.finfo(F32).max)
+    factor = softmax.factor_of(head_dim**-0.5 if scale is None else scale)
+    sink = softmax.of_sinks(np.full(heads, -np.inf) if sinks is None else sinks)
 
     for query in np.ndindex(*queries):
         each = (_tiles(chosen, places_of(chosen, query)) for chosen in ordered)
-        rows, valid = map(np.concatenate, zip(*each, strict=True))
-        partials = _partials(q[query].astype(BF16), rows, valid, code_dims, factor, plan, gpu)
-        sums, lse[query] = _merged(partials, sink)
+        tiles, valid = map(np.concatenate, zip(*each, strict=True))
+        products = _products(q[query].astype(BF16), tiles, code_dims, gpu)
+        scores = np.where(valid[:, None], products * factor, -np.inf)
+        chain = softmax.empty_chain((heads, head_dim))
+        for own_scores, rows in zip(scores, tiles, strict=True):
+            chain = softmax.updated(chain, own_scores, rows, BF16, gpu)
+        values, lse[query] = softmax.results(softmax.merged(softmax.gathered(chain), sink), F32)
         if inverse_rope is not None:
-            _inverse_rope(sums[:, code_dims:], query, *inverse_rope)
-        output[query] = round_to(sums, output.dtype)
+            _inverse_rope(values[:, code_dims:], query, *inverse_rope)
+        output[query] = round_to(values, output.dtype)
     return output, lse
 
 
@@ -168,50 +159,16 @@ def _tiles(selection: Selection, places: np.ndarray) -> tuple[np.ndarray, np.nda
     return rows, places != NONE
 
 
-def _slices(x: np.ndarray, code_dims: int) -> Iterator[np.ndarray]:
-    """Of mma.cu, in its instructions' order of k. Each lane of a quad has 16 dimensions."""
-    order = slice_order(SLICE, run=SLICE // 4)
-    for part in np.split(x, [code_dims], axis=-1):
-        for first in range(0, part.shape[-1], SLICE):
-            yield padded(part[..., first : first + SLICE], SLICE)[..., order]
+def _products(q: np.ndarray, tiles: np.ndarray, code_dims: int, gpu: Gpu) -> np.ndarray:
+    """[tiles, heads, TILE_ROWS], for q [heads, D]."""
 
+    def ranges(x: np.ndarray) -> list[np.ndarray]:
+        parts = np.split(x, [code_dims], axis=-1)
+        x = np.concatenate([padded(part, round_up(part.shape[-1], SLICE)) for part in parts], -1)
+        return [x[..., first : first + RANGE_DIMS] for first in range(0, x.shape[-1], RANGE_DIMS)]
 
-def _partials(
-    q: np.ndarray,
-    rows: np.ndarray,
-    valid: np.ndarray,
-    code_dims: int,
-    factor: np.float32,
-    plan: Plan,
-    gpu: Gpu,
-) -> Partial:
-    """One for each split, of a query's heads [heads, D]. The splits take the tiles in turn."""
-    splits = plan.cluster_splits * plan.block_splits
-    rows, valid = (padded(array.T, round_up(len(array), splits)).T for array in (rows, valid))
-    if plan.uses_wgmma:
-        products, lanes = tensor_core_dot(q, rows, gpu=gpu), 4
-    else:
-        pairs = zip(_slices(q, code_dims), _slices(rows, code_dims), strict=True)
-        first, *others = (tensor_core_dot(*pair, gpu=gpu) for pair in pairs)
-        products, lanes = sum(others, first), 16
-    scores = np.where(valid[:, None], products * factor, -np.inf)
-    steps = (
-        Step(scores[i : i + splits], rows[i : i + splits]) for i in range(0, len(rows), splits)
-    )
-    by_lane = in_turn(TILE_ROWS, lanes, 2)
-    return online_softmax(steps, (splits, *q.shape), BF16, by_lane, gpu, _SLACK)
-
-
-def _merged(partials: Partial, sink: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The output and the log-sum-exp, as in cluster_merge.cuh."""
-    top = np.fmax(np.fmax.reduce(partials.max), sink)
-    weights = exp2_of_negative(partials.max - top)
-    total = sum_across(padded((weights * partials.sum).T, 32)) + exp2_of_negative(sink - top)
-    inverse, lse = normalizers(top, total)
-    output = np.zeros_like(partials.sums[0])
-    for factors, sums in zip(weights * inverse, partials.sums, strict=True):
-        output = fma(factors[:, None], sums, output)
-    return output, lse
+    chains = [tensor_core_dot(a, b, gpu=gpu) for a, b in zip(ranges(q), ranges(tiles), strict=True)]
+    return softmax.sum_across(np.stack(chains, axis=-1))
 
 
 def _inverse_rope(

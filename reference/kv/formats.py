@@ -4,21 +4,25 @@ A format says what its arrays are, how the kernels are compiled and planned for 
 twin, how tokens go in and come out. docs/layouts.md describes the bytes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..floats import F32, padded, round_to
-from ..gpu import Gpu, ceil_div, round_up
+from ..gpu import Gpu, round_up
 from ..slabs import slabs
 from ..sums import tensor_core_dot
+
+if TYPE_CHECKING:
+    from .view import Sequence
 
 SIDES = ("keys", "values")
 SLICE = 16
 """The dimensions, or the tokens, that one tensor-core instruction takes."""
-EXACT_PREFIX, GROUP_TOKENS, RING_TOKENS = 4, 32, 64
+CHUNK_BYTES = 128
+"""A row's bytes go to shared memory in chunks of this size."""
 ELEMENTS_AT_ONCE = 1 << 18  # a group takes many small steps, so its slabs are larger than usual
 
 Storage = dict[str, Any]
@@ -28,28 +32,25 @@ Piece = tuple[np.ndarray, list[np.ndarray]]
 """Positions, and their keys and values [heads, positions, width]."""
 
 
-def groups_at(length: Any) -> Any:
-    """In a format with a ring, a group is encoded once the latest 32 tokens all lie beyond it."""
-    beyond = length - EXACT_PREFIX - GROUP_TOKENS
-    return beyond * (beyond > 0) // GROUP_TOKENS
+class Geometry(NamedTuple):
+    """A pool's format and sizes."""
 
+    format: "Format"
+    blocks: int
+    block_tokens: int
+    kv_heads: int
+    slots: int
 
-def ring_start_at(length: Any) -> Any:
-    return EXACT_PREFIX + groups_at(length) * GROUP_TOKENS
-
-
-def exact_positions(length: int) -> np.ndarray:
-    return np.r_[: min(length, EXACT_PREFIX), ring_start_at(length) : length]
-
-
-def slots_of(positions: np.ndarray) -> np.ndarray:
-    in_ring = EXACT_PREFIX + (positions - EXACT_PREFIX) % RING_TOKENS
-    return np.where(positions < EXACT_PREFIX, positions, in_ring)
-
-
-def exact_rows(stored: Storage, dtype: np.dtype, positions: np.ndarray) -> list[np.ndarray]:
-    """The keys and values [heads, positions, width] of tokens in the prefix or the ring."""
-    return [stored[side][:, slots_of(positions)].view(dtype) for side in SIDES]
+    def arrays(self) -> Shapes:
+        """On the host and the GPU alike."""
+        form = self.format
+        found: Shapes = {}
+        for count, each in (
+            (self.blocks, form.block_arrays(self.kv_heads, self.block_tokens)),
+            (self.slots, form.slot_arrays(self.kv_heads)),
+        ):
+            found |= {name: ((count, *shape), kind) for name, (shape, kind) in each.items()}
+        return found
 
 
 @cache
@@ -62,26 +63,26 @@ def slice_order(width: int, run: int = 0) -> np.ndarray:
 
 
 class Reader:
-    """Some KV heads of one request, as decode attention takes them. This one is of exact rows."""
+    """Some tokens of some KV heads, as attention takes them. This one is of 16-bit rows."""
 
-    def __init__(self, rows: Sequence[np.ndarray]) -> None:
-        self.dtype = rows[0].dtype
+    scales: np.ndarray | None = None
+    """[heads, tokens], of the values [heads, tokens, width]."""
+
+    def __init__(self, keys: np.ndarray, values: np.ndarray) -> None:
+        self.dtype = keys.dtype
         """Of the weights."""
-        self.order = slice_order(rows[0].shape[-1])
-        self.keys, self.values = rows[0][..., self.order].astype(F32), rows[1].astype(F32)
-        self.scales = np.ones(self.values.shape[:-1], F32)
-        """[heads, tokens], of the values [heads, tokens, width]."""
+        self.keys, self.values = keys.astype(F32), values.astype(F32)
 
-    def scores(self, q: np.ndarray, factor: np.float32, tokens: int, gpu: Gpu) -> np.ndarray:
-        """[heads, queries, tokens], for queries [heads, queries, width] and the first tokens."""
-        return tensor_core_dot(q[..., self.order], self.keys[:, :tokens], gpu=gpu) * factor
+    def scores(self, q: np.ndarray, factor: np.float32, tokens: slice, gpu: Gpu) -> np.ndarray:
+        """[heads, queries, tokens], for queries [heads, queries, width]."""
+        return tensor_core_dot(q, self.keys[:, tokens], gpu=gpu) * factor
 
     def rotated_back(self, sums: np.ndarray) -> np.ndarray:
         return sums
 
 
 class Format:
-    """Of one head size. `stored` is always what `used` gives, for some or all of the heads."""
+    """Of one head size."""
 
     cuda_type: str
     is_dense = False
@@ -89,107 +90,127 @@ class Format:
     has_dtype = True
     """Whether it keeps exact tokens, and rounds all to their 16-bit type."""
     has_ring = False
-    """Whether only a prefix and a ring are exact. Its reader then takes the groups between them."""
+    """Whether it keeps a prefix and a ring of exact tokens in a slot, and groups in its blocks."""
 
     # What the launches are planned from.
-    step_tokens = 32
-    """That a warp of decode attention takes at once."""
-    warp_steps = 48
-    """A warp's steps in one wave: enough to make a work item's start and end cheap beside them."""
-    light_width = 128
-    """Up to this width its reader leaves registers for 12 warps."""
-    least_prefill_rows = 256
-    """The queries of a KV head from which the prefill kernel wins, though it must dequantise."""
+    box_tokens = 128
+    """The most tokens that one load takes."""
     encoder_tokens = 64
     """That a block appends at once."""
     blocks_per_sm = 0
     """If not 0, its encoder leaves registers for so many blocks, and an append launches no more."""
+    tile_stages = 2
+    """Of shared memory, that decode attention takes for a tile."""
+    decode_rows = 32
+    """The queries of a KV head beyond which the prefill kernel is faster."""
+    query_copies = 1
+    """The forms in which attention holds a query."""
+    table_bytes = 0
+    """Of shared memory, that attention needs to decode."""
+    prefill_width = 0
+    """The widest head that the prefill kernel can take."""
 
     def __init__(self, head_dim: int) -> None:
         self.head_dim, self.width = head_dim, round_up(head_dim, SLICE)
+        self.columns = head_dim
+        """Of a stored row."""
         self.sign_bits = bytes(64)
         """Those of the kernels' View."""
 
     def constants(self) -> dict[str, object]:
-        """The traits of its CUDA type, but for Element, WIDTH and BLOCKS_PER_SM."""
+        """The traits of its CUDA type, beside those that all formats have."""
         return {}
 
-    def reader_bytes(self, rows: int, kv_warps: int, workers: int) -> int:
-        """The size of its Reader's Shared, for tiles of so many queries."""
-        return 0
-
-    def steps_at(self, length: int) -> int:
-        """The steps that the splits share, for a query that sees this many tokens."""
-        return groups_at(length) if self.has_ring else ceil_div(length, self.step_tokens)
-
-    def arrays(self, heads: int, capacity: int) -> Shapes:
-        """Those of one request."""
-        return self.used_arrays(heads, capacity)
-
-    def used_arrays(self, heads: int, length: int) -> Shapes:
-        """What a request of this length has written, each [heads, items, ...]."""
+    def stage_bytes(self, tokens: int) -> int:
+        """No less than its Reader's Stage, for a tile of so many tokens."""
         raise NotImplementedError
 
-    def used(self, whole: Storage, heads: int, capacity: int, length: int) -> Storage:
-        """Views of that, in one request's arrays."""
-        shapes = self.used_arrays(heads, length)
-        return {name: whole[name][:, : shape[1]] for name, (shape, _) in shapes.items()}
+    def staged_bytes(self, tokens: int) -> int:
+        """No less than the Stored of its Expander, if the prefill kernel needs one."""
+        return 0
 
-    def purpose(self, name: str) -> str:
-        """What a summary calls one of the used arrays."""
-        return "exact tokens"
+    def block_arrays(self, heads: int, tokens: int) -> Shapes:
+        raise NotImplementedError
+
+    def slot_arrays(self, heads: int) -> Shapes:
+        return {}
+
+    def used(self, storage: Storage, geometry: Geometry, number: int, length: int) -> Storage:
+        """Views [heads, ...] of the bytes of a request that has one block and slot, `number`."""
+        return {
+            name: storage[name][number, :, :length]
+            for name in self.block_arrays(geometry.kv_heads, length)
+        }
+
+    def payload(self, length: int) -> dict[str, int]:
+        """The bytes that one head of a request of this length needs, by their purpose."""
+        raise NotImplementedError
+
+    def token_bytes(self) -> float:
+        """That each further token of a long request takes."""
+        return (sum(self.payload(1 << 11).values()) - sum(self.payload(1 << 10).values())) / 1024
+
+    def stored(self, begins: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those of a query's positions that are in its blocks, as its tiles count them."""
+        return begins, ends
+
+    def places(self, tokens: range) -> range:
+        """The positions in the blocks that hold those."""
+        return tokens
 
     def rows_of(self, tokens: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """[tokens, heads, head_dim] as [heads, tokens, width]."""
         typed = tokens if tokens.dtype == dtype else round_to(tokens.astype(F32), dtype)
         return padded(typed, self.width).swapaxes(0, 1)
 
-    def append(
-        self, stored: Storage, dtype: np.dtype, before: int, *sides: np.ndarray, gpu: Gpu
-    ) -> None:
-        """Writes keys and values [tokens, heads, head_dim] from position `before` on."""
+    def runs(self, sequence: "Sequence", first: int) -> Iterator[np.ndarray]:
+        """A sequence's positions from `first` on, a few at a time."""
+        row = sequence.view.geometry.kv_heads * self.width
+        count = sequence.request.length - first
+        return (first + np.r_[slab] for slab in slabs(count, row, ELEMENTS_AT_ONCE))
+
+    def append(self, sequence: "Sequence", gpu: Gpu) -> None:
+        """Writes a sequence's new tokens to its blocks."""
         raise NotImplementedError
 
-    def pieces(self, stored: Storage, dtype: np.dtype, length: int) -> Iterator[Piece]:
-        """All tokens, a slab at a time: exact ones in the dtype, and the others in float32."""
+    def pieces(self, sequence: "Sequence") -> Iterator[Piece]:
+        """All its tokens, decoded, a few at a time."""
         raise NotImplementedError
 
-    def reader(self, stored: Storage, dtype: np.dtype) -> Reader:
+    def reader(self, sequence: "Sequence", tokens: range) -> Reader:
+        """The tokens start with a tile, and are counted as `stored` does."""
         raise NotImplementedError
 
 
 class Plain(Format):
     """The tokens themselves, in BF16 or FP16."""
 
-    cuda_type, is_dense = "kv::PlainFormat", True
-    step_tokens, warp_steps, light_width, least_prefill_rows = SLICE, 128, 64, 64
+    cuda_type, is_dense, decode_rows, prefill_width = "kv::PlainFormat", True, 16, 256
 
-    def used_arrays(self, heads: int, length: int) -> Shapes:
-        return dict.fromkeys(SIDES, ((heads, length, self.width), "uint16"))
+    def __init__(self, head_dim: int) -> None:
+        super().__init__(head_dim)
+        self.columns = round_up(head_dim, 8)
 
-    def append(
-        self, stored: Storage, dtype: np.dtype, before: int, *sides: np.ndarray, gpu: Gpu
-    ) -> None:
-        for side, tokens in zip(SIDES, sides, strict=True):
-            stored[side][:, before:] = self.rows_of(tokens, dtype).view(np.uint16)
+    def stage_bytes(self, tokens: int) -> int:
+        return tokens * round_up(2 * self.width, CHUNK_BYTES)
 
-    def pieces(self, stored: Storage, dtype: np.dtype, length: int) -> Iterator[Piece]:
-        for slab in slabs(length, len(stored["keys"]) * self.width, ELEMENTS_AT_ONCE):
-            yield np.r_[slab], [stored[side][:, slab].view(dtype) for side in SIDES]
+    def block_arrays(self, heads: int, tokens: int) -> Shapes:
+        return dict.fromkeys(SIDES, ((heads, tokens, self.columns), "uint16"))
 
-    def reader(self, stored: Storage, dtype: np.dtype) -> Reader:
-        return Reader([stored[side].view(dtype) for side in SIDES])
+    def payload(self, length: int) -> dict[str, int]:
+        return {"exact tokens": 4 * length * self.columns}
 
+    def append(self, sequence: "Sequence", gpu: Gpu) -> None:
+        for positions in self.runs(sequence, sequence.request.before):
+            for side, rows in zip(SIDES, sequence.new_rows(positions), strict=True):
+                sequence.scatter(side, positions, rows[..., : self.columns].view(np.uint16))
 
-class Geometry(Protocol):
-    """A cache's format and sizes. Each request has room for `capacity` tokens of each KV head."""
+    def _rows(self, sequence: "Sequence", positions: np.ndarray) -> list[np.ndarray]:
+        sides = (sequence.gather(side, positions) for side in SIDES)
+        return [padded(rows, self.width).view(sequence.view.dtype) for rows in sides]
 
-    @property
-    def format(self) -> Format: ...
-    @property
-    def batch(self) -> int: ...
-    @property
-    def kv_heads(self) -> int: ...
-    @property
-    def capacity(self) -> int: ...
-    def __hash__(self) -> int: ...
+    def pieces(self, sequence: "Sequence") -> Iterator[Piece]:
+        return ((at, self._rows(sequence, at)) for at in self.runs(sequence, 0))
+
+    def reader(self, sequence: "Sequence", tokens: range) -> Reader:
+        return Reader(*self._rows(sequence, np.arange(tokens.start, tokens.stop)))

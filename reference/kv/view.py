@@ -1,99 +1,90 @@
-"""A KV cache's arrays on the host: the twin of kernels/kv."""
+"""A pool's arrays on the host: the twin of kernels/kv/view.cuh, append.cu and dequantize.cu."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..floats import F16, F32, round_to
+from ..floats import F32, round_to
 from ..gpu import H100, Gpu
-from ..slabs import slabs
-from .formats import (
-    ELEMENTS_AT_ONCE,
-    EXACT_PREFIX,
-    SIDES,
-    Geometry,
-    Storage,
-    exact_positions,
-    exact_rows,
-    ring_start_at,
-)
-
-REQUEST_WORDS = 4
-LENGTH, BEFORE, READERS, FAULT = range(REQUEST_WORDS)
-"""The columns of the array `requests`, whose rows are kernels/kv/lengths.cuh's Request."""
-
-
-def used(layout: Geometry, storage: Storage, request: int, length: int) -> Storage:
-    """Views of what a request of this length has written, on any device."""
-    whole = {name: array[request] for name, array in storage.items()}
-    return layout.format.used(whole, layout.kv_heads, layout.capacity, length)
+from .batch import Request
+from .formats import Geometry, Storage
+from .ring import Slot
 
 
 class View:
-    """`storage` has `requests` and the format's arrays. `dtype` is that of the exact tokens."""
+    """`storage` has the format's arrays. `dtype` is that of the exact tokens and of the queries."""
 
-    def __init__(self, layout: Geometry, dtype: DTypeLike, storage: Storage) -> None:
-        self.layout, self.dtype, self.storage = layout, np.dtype(dtype), storage
+    def __init__(self, geometry: Geometry, dtype: DTypeLike, storage: Storage) -> None:
+        self.geometry, self.dtype, self.storage = geometry, np.dtype(dtype), storage
 
-    @property
-    def lengths(self) -> np.ndarray:
-        return self.storage["requests"][:, LENGTH]
+    def sequences(
+        self, requests: Iterable[Request], k: np.ndarray | None, v: np.ndarray | None
+    ) -> list["Sequence"]:
+        """Of the requests that have tokens in this call."""
+        return [
+            Sequence(self, each, () if k is None or v is None else (k[each.tokens], v[each.tokens]))
+            for each in requests
+            if each.count
+        ]
 
-    def used(self, request: int, heads: slice = slice(None)) -> Storage:
-        found = used(self.layout, self.storage, request, int(self.lengths[request]))
-        return {name: view[heads] for name, view in found.items()}
-
-    def append(
-        self, k: np.ndarray, v: np.ndarray, *, counts: np.ndarray | None = None, gpu: Gpu = H100
+    def write(
+        self, requests: Iterable[Request], k: np.ndarray, v: np.ndarray, *, gpu: Gpu = H100
     ) -> None:
-        """k and v are [batch, tokens, kv_heads, head_dim]. A request takes its first `counts`."""
-        form = self.layout.format
-        for request, before in enumerate(self.lengths.tolist()):
-            count = k.shape[1] if counts is None else int(counts[request])
-            for taken in slabs(count, self.layout.kv_heads * form.width, ELEMENTS_AT_ONCE):
-                self.lengths[request] = before + taken.stop
-                sides = k[request, taken], v[request, taken]
-                form.append(self.used(request), self.dtype, before + taken.start, *sides, gpu=gpu)
-            self.storage["requests"][request, BEFORE] = before
+        """k and v are packed, [tokens, kv_heads, head_dim]."""
+        for sequence in self.sequences(requests, k, v):
+            self.geometry.format.append(sequence, gpu)
+            if self.geometry.format.has_ring:
+                Slot(sequence).advance()
 
-    def decode(self) -> tuple[np.ndarray, np.ndarray]:
-        """float32 keys and values [batch, longest, kv_heads, head_dim]; zeros past a length."""
-        layout, form = self.layout, self.layout.format
-        shape = layout.batch, int(self.lengths.max()), layout.kv_heads, form.head_dim
+    def read(self, requests: list[Request]) -> tuple[np.ndarray, np.ndarray]:
+        """float32 keys and values [requests, longest, kv_heads, head_dim]; zeros past a length."""
+        form, longest = self.geometry.format, max((each.length for each in requests), default=0)
+        shape = len(requests), longest, self.geometry.kv_heads, form.head_dim
         decoded = np.zeros(shape, F32), np.zeros(shape, F32)
-        for request, length in enumerate(self.lengths.tolist()):
-            for positions, sides in form.pieces(self.used(request), self.dtype, length):
+        for request in requests:
+            for positions, sides in form.pieces(Sequence(self, request)):
                 for whole, rows in zip(decoded, sides, strict=True):
                     tokens = rows[..., : form.head_dim].astype(F32).swapaxes(0, 1)
-                    whole[request, positions] = round_to(tokens, F32)
+                    whole[request.number, positions] = round_to(tokens, F32)
         return decoded
 
-    def dense_rows(self, request: int, heads: slice) -> list[np.ndarray]:
-        """The keys and values [heads, tokens, width], dequantised and rounded to the dtype."""
-        form, length = self.layout.format, int(self.lengths[request])
-        dense = [
-            np.empty((heads.stop - heads.start, length, form.width), self.dtype) for _ in SIDES
-        ]
-        largest = np.finfo(F16).max if self.dtype == F16 else np.inf
-        for positions, sides in form.pieces(self.used(request, heads), self.dtype, length):
-            for whole, rows in zip(dense, sides, strict=True):
-                is_exact = rows.dtype == self.dtype
-                whole[:, positions] = (
-                    rows if is_exact else round_to(rows.clip(-largest, largest), self.dtype)
-                )
-        return dense
 
+class Sequence(NamedTuple):
+    """Some KV heads of one request."""
 
-class ExactTokens:
-    """A request's prefix and ring, and then new tokens, whose append may push some of those out."""
+    view: View
+    request: Request
+    fresh: tuple[np.ndarray, ...] = ()
+    """Its new keys and values [count, kv_heads, head_dim], if the call has any."""
+    heads: slice = slice(None)
 
-    def __init__(self, view: View, request: int) -> None:
-        length = int(view.lengths[request])
-        self.skipped = ring_start_at(length) - EXACT_PREFIX
-        self.rows = exact_rows(view.used(request), view.dtype, exact_positions(length))
+    def find(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each one's block, or -1 if its id is outside the pool, and its place in the block."""
+        columns, offsets = np.divmod(positions, self.view.geometry.block_tokens)
+        if self.request.slot < 0:
+            return np.full(len(positions), -1), offsets
+        ids = self.request.blocks[columns]
+        return np.where((ids >= 0) & (ids < self.view.geometry.blocks), ids, -1), offsets
 
-    def extend(self, *fresh: np.ndarray) -> None:
-        self.rows = [np.concatenate(pair, axis=1) for pair in zip(self.rows, fresh, strict=True)]
+    def gather(self, name: str, positions: np.ndarray, tokens: int = 1) -> np.ndarray:
+        """[heads, positions, ...] of an array with an item for so many tokens of each block.
 
-    def at(self, heads: slice, positions: np.ndarray) -> list[np.ndarray]:
-        places = np.where(positions < EXACT_PREFIX, positions, positions - self.skipped)
-        return [rows[heads].take(places, axis=1, mode="clip") for rows in self.rows]
+        What is missing has all its bits set, which is NaN in every float type.
+        """
+        blocks, offsets = self.find(positions)
+        found = self.view.storage[name][blocks, self.heads, offsets // tokens]
+        found[blocks < 0] = np.iinfo(found.dtype).max
+        return found.swapaxes(0, 1)
+
+    def scatter(self, name: str, positions: np.ndarray, items: np.ndarray, tokens: int = 1) -> None:
+        """The reverse. What is missing is dropped."""
+        (blocks, offsets), array = self.find(positions), self.view.storage[name]
+        kept = np.flatnonzero(blocks >= 0)
+        array[blocks[kept], :, offsets[kept] // tokens] = items.swapaxes(0, 1)[kept]
+
+    def new_rows(self, positions: np.ndarray, dtype: np.dtype | None = None) -> list[np.ndarray]:
+        """The new keys and values [heads, positions, width], by default in the view's dtype."""
+        own = (side[positions - self.request.before, self.heads] for side in self.fresh)
+        return [self.view.geometry.format.rows_of(side, dtype or self.view.dtype) for side in own]

@@ -1,7 +1,8 @@
 """TurboQuant's rotation and KV formats, and the twins of `metrale.turboquant`."""
 
-from ..attention import Plan, PromptPlan, attend, merge, plan
-from .cache import Cache
+from ..attention import merge
+from ..attention.plans import Plan, PromptPlan
+from .cache import Cache, attend, plan
 from .layout import Layout
 from .qjl import centroids, rotate_queries
 from .rotation import signs

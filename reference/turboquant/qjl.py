@@ -10,8 +10,9 @@ import numpy as np
 
 from ..floats import BF16, F16, F32, fma, padded, round_to
 from ..gpu import Gpu, round_up
-from ..kv.formats import ELEMENTS_AT_ONCE, SIDES, Piece, Reader, Shapes, Storage, slice_order
-from ..slabs import in_slabs, slabs
+from ..kv.formats import SIDES, Geometry, Piece, Reader, Shapes, Storage, slice_order
+from ..kv.view import Sequence
+from ..slabs import in_slabs
 from ..sums import tensor_core_dot
 from .rotation import Rotated, hadamard, rotated_queries, signs, transform
 
@@ -27,9 +28,10 @@ _NEGLIGIBLE = np.float32(1e-12)
 
 
 class Qjl(Rotated):
-    """A side of a request is one array of words, with a region for each of `_regions`."""
+    """A block is a whole request. Each side is one array of words, with each of `_regions`."""
 
     cuda_type, has_dtype, encoder_tokens = "kv::QjlFormat", False, 8
+    box_tokens = 1
 
     def __init__(self, head_dim: int, seed: int, layer: int) -> None:
         super().__init__(head_dim, _width_of(head_dim), seed, layer)
@@ -39,9 +41,8 @@ class Qjl(Rotated):
         own = {name.upper(): value for name, value in _constants(self.width)._asdict().items()}
         return own | super().constants()
 
-    def reader_bytes(self, rows: int, kv_warps: int, workers: int) -> int:
-        """A worker rotates its queries twice."""
-        return super().reader_bytes(rows, kv_warps, 2 * workers)
+    def stage_bytes(self, tokens: int) -> int:
+        return 4 * tokens * sum(map(self.token_words, SIDES))
 
     def _regions(self, side: str) -> dict[str, int]:
         """A token's words in each."""
@@ -51,41 +52,42 @@ class Qjl(Rotated):
     def token_words(self, side: str) -> int:
         return sum(self._regions(side).values())
 
-    def arrays(self, heads: int, capacity: int) -> Shapes:
-        spare = self.step_tokens * self.width // 16  # so that attention can read whole steps
-        words = {side: heads * capacity * self.token_words(side) + spare for side in SIDES}
+    def block_arrays(self, heads: int, tokens: int) -> Shapes:
+        words = {side: heads * tokens * self.token_words(side) for side in SIDES}
         return {side: ((round_up(count, 4),), "uint32") for side, count in words.items()}
 
-    def used_arrays(self, heads: int, length: int) -> Shapes:
-        regions = self._regions("keys") | self._regions("values")
-        return {name: ((heads, length, words), "uint32") for name, words in regions.items()}
-
-    def used(self, whole: Storage, heads: int, capacity: int, length: int) -> Storage:
-        found = {}
+    def used(self, storage: Storage, geometry: Geometry, number: int, length: int) -> Storage:
+        found, slots = {}, (geometry.kv_heads, geometry.block_tokens)
         for side in SIDES:
             end = 0
             for name, words in self._regions(side).items():
-                start, end = end, end + heads * capacity * words
-                found[name] = whole[side][start:end].reshape(heads, capacity, words)[:, :length]
+                start, end = end, end + math.prod(slots) * words
+                found[name] = storage[side][number, start:end].reshape(*slots, words)[:, :length]
         return found
 
-    def purpose(self, name: str) -> str:
-        return name.rpartition(".")[2]
+    def payload(self, length: int) -> dict[str, int]:
+        words = {"codes": self.width // 8, "signs": self.width // 32, "norms": 2}
+        return {purpose: 4 * length * count for purpose, count in words.items()}
 
-    def append(
-        self, stored: Storage, dtype: np.dtype, before: int, *sides: np.ndarray, gpu: Gpu
-    ) -> None:
-        for side, tokens in zip(SIDES, sides, strict=True):
-            for name, words in _encode(self.rows_of(tokens, F32), side, self.flips).items():
-                stored[name][:, before:] = words
+    def _of(self, sequence: Sequence, first: int, end: int) -> Storage:
+        view = sequence.view
+        whole = self.used(view.storage, view.geometry, sequence.request.number, end)
+        return {name: region[sequence.heads, first:] for name, region in whole.items()}
 
-    def pieces(self, stored: Storage, dtype: np.dtype, length: int) -> Iterator[Piece]:
-        for slab in slabs(length, len(stored["keys.norms"]) * self.width, ELEMENTS_AT_ONCE):
-            some = {name: view[:, slab] for name, view in stored.items()}
-            yield np.r_[slab], [_decode(some, side, self.flips) for side in SIDES]
+    def append(self, sequence: Sequence, gpu: Gpu) -> None:
+        for at in self.runs(sequence, sequence.request.before):
+            stored = self._of(sequence, at[0], at[-1] + 1)
+            for side, rows in zip(SIDES, sequence.new_rows(at, F32), strict=True):
+                for name, words in _encode(rows, side, self.flips).items():
+                    stored[name][...] = words
 
-    def reader(self, stored: Storage, dtype: np.dtype) -> Reader:
-        return _QjlReader(stored, self.flips)
+    def pieces(self, sequence: Sequence) -> Iterator[Piece]:
+        for at in self.runs(sequence, 0):
+            stored = self._of(sequence, at[0], at[-1] + 1)
+            yield at, [_decode(stored, side, self.flips) for side in SIDES]
+
+    def reader(self, sequence: Sequence, tokens: range) -> Reader:
+        return _QjlReader(self._of(sequence, tokens.start, tokens.stop), self.flips)
 
 
 class _QjlReader(Reader):
@@ -100,12 +102,12 @@ class _QjlReader(Reader):
         self.values = levels[_unpack(stored["values.codes"], 2)]
         self.scales = _norms_of(stored["values.norms"])[0] * self.constants.level_gain
 
-    def scores(self, q: np.ndarray, factor: np.float32, tokens: int, gpu: Gpu) -> np.ndarray:
+    def scores(self, q: np.ndarray, factor: np.float32, tokens: slice, gpu: Gpu) -> np.ndarray:
         rotated = rotated_queries(q, self.flips[0], factor * self.constants.level_gain)
         twice = rotated_queries(rotated, self.flips[1], self.constants.sign_gain)
-        coarse = tensor_core_dot(rotated[..., self.order], self.keys[:, :tokens], gpu=gpu)
-        residual = tensor_core_dot(twice[..., self.order], self.signs[:, :tokens], gpu=gpu)
-        return fma(residual, self.residual_norms[..., :tokens], coarse) * self.norms[..., :tokens]
+        coarse = tensor_core_dot(rotated[..., self.order], self.keys[:, tokens], gpu=gpu)
+        residual = tensor_core_dot(twice[..., self.order], self.signs[:, tokens], gpu=gpu)
+        return fma(residual, self.residual_norms[..., tokens], coarse) * self.norms[..., tokens]
 
     def rotated_back(self, sums: np.ndarray) -> np.ndarray:
         return transform(sums) * self.flips[0]

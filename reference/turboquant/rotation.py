@@ -64,12 +64,15 @@ def _mix_slices(x: np.ndarray) -> np.ndarray:
     return mixed
 
 
-def rotate(x: np.ndarray, flips: np.ndarray, dtype: DTypeLike, gpu: Gpu) -> np.ndarray:
-    """Of values that `dtype` holds. x, its signs and the result are all in a slice order."""
-    within = tensor_core_dot(
-        (x * flips).reshape(-1, SLICE), hadamard(np.eye(SLICE, dtype=F32)), dtype=dtype, gpu=gpu
-    )
-    return _mix_slices(within.reshape(*x.shape[:-1], x.shape[-1] // SLICE, SLICE)).reshape(x.shape)
+def rotate(x: np.ndarray, factors: np.ndarray, dtype: DTypeLike, gpu: Gpu) -> np.ndarray:
+    """Of rows [heads, tokens, width] that `dtype` holds, with factors [heads, width] for signs.
+
+    They and the result are all in a slice order.
+    """
+    slices = x.reshape(*x.shape[:-1], -1, SLICE).swapaxes(1, 2)
+    matrices = hadamard(np.eye(SLICE, dtype=F32)) * factors.reshape(len(factors), -1, 1, SLICE)
+    within = tensor_core_dot(slices, matrices, dtype=dtype, gpu=gpu)
+    return _mix_slices(within.swapaxes(1, 2)).reshape(x.shape)
 
 
 def transform_levels(x: np.ndarray) -> np.ndarray:
@@ -91,12 +94,13 @@ def rotated_queries(q: np.ndarray, flips: np.ndarray, factor: np.float32) -> np.
 class Rotated(Format):
     """What TurboQuant's KV formats share."""
 
+    tile_stages, query_copies, table_bytes = 1, 2, 256 * 128
     magnitudes: tuple[int, ...]
     """The positive levels, as integers that BF16 holds."""
 
     def __init__(self, head_dim: int, width: int, seed: int, layer: int) -> None:
         negated = signs(256, seed=seed, layer=layer) < 0
-        self.head_dim, self.width = head_dim, width
+        self.head_dim, self.columns, self.width = head_dim, head_dim, width
         self.flips = signs(width, seed=seed, layer=layer)
         self.sign_bits = np.packbits(negated, bitorder="little").tobytes()
 
@@ -105,7 +109,3 @@ class Rotated(Format):
             "HARTLEY": tuple(hartley(self.width // SLICE)),
             "MAGNITUDES": f"{int.from_bytes(self.magnitudes, 'little')}ull",
         }
-
-    def reader_bytes(self, rows: int, kv_warps: int, workers: int) -> int:
-        """The table of levels, and each worker's rotated queries."""
-        return 256 * 128 + workers * rows * 2 * (self.width + 32)

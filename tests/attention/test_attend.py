@@ -48,7 +48,7 @@ def test_ragged_requests(device, bits, lengths, head_dim, group, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [4096, 5000])
-def test_so_many_queries_that_the_merge_has_2_to_the_15_blocks(cp, count):
+def test_thousands_of_queries_on_one_token(cp, count):
     k, v = tokens(0, 1, 1, 8, 128, BF16)
     output = turboquant.attend(cp.zeros((1, count, 32, 128), BF16), filled("cuda", k, v, bits=16))
     assert_same_bytes(output, v.repeat(count, axis=1).repeat(4, axis=2))
@@ -88,10 +88,7 @@ def test_a_chunk_is_decoding_token_by_token(device, bits):
     for i in range(75):
         one, taken = np.s_[:, i : i + 1], (i < counts).astype(int).tolist()
         step = attend_on(device, q[one], stepped, k[one], v[one], counts=taken, dtype=F32)
-        assert (
-            relative_error(output[one], step[0]) < ROUNDING / 2
-        )  # only the weights' rounding moves
-        np.testing.assert_allclose(lse[one], step[1], atol=1e-5)
+        assert_all_same([output[one], lse[one]], step)
     assert not output[1, 70:].any()
     assert_all_same(stored(whole), stored(stepped))
 

@@ -17,8 +17,8 @@ from helpers.turboquant import (
 
 from metrale import runtime, turboquant
 from metrale.reference import H100, Gpu
-from metrale.reference.attention import Plan, plan
 from metrale.reference.floats import BF16, F16, F32
+from metrale.reference.turboquant import Plan, plan
 
 pytestmark = pytest.mark.gpu
 
@@ -58,12 +58,12 @@ def test_every_head_size(bits, head_dim, dtype):
 @pytest.mark.parametrize(
     ("gpu", "lengths", "heads", "group", "count"),
     [
-        (H100, [5000], 1, 4, 1),  # many splits
+        (H100, [5000], 1, 4, 1),  # many chains
         (H100, [0, 1, 4, 5, 36, 67, 68, 69, 99, 100], 3, 8, 1),
-        (Gpu(90, 1), [40000], 1, 1, 1),  # more groups than one segment
+        (Gpu(90, 1), [40000], 1, 1, 1),  # several tiles in each chain
         (H100, [200] * 40, 4, 16, 1),
-        (Gpu(90, 2), [9000, 30, 2500, 0, 100, 64, 1100, 3], 1, 1, 1),  # further waves
-        (Gpu(90, 1), [1500, 600] * 9, 1, 2, 1),  # workers of one warp
+        (Gpu(90, 2), [9000, 30, 2500, 0, 100, 64, 1100, 3], 1, 1, 1),
+        (Gpu(90, 1), [1500, 600] * 9, 1, 2, 1),
         (Gpu(90, 2), [300, 0], 2, 3, 150),
         (H100, [700], 1, 40, 2),
         (A100, [1300, 40], 2, 4, 1),
@@ -155,7 +155,7 @@ def test_a_graph_decodes_and_reports_an_overflow(cp, bits):
 
 
 @pytest.mark.parametrize("count", [4096, 5000])
-def test_the_portable_merge_of_2_to_the_15_blocks(cp, count):
+def test_the_portable_merge_of_thousands_of_queries(cp, count):
     """Hopper's own plan for so many queries is the prefill kernel, which needs no merge here."""
     k, v = tokens(0, 1, 1, 8, 128, BF16)
     cache = filled("cuda", k, v, bits=16)
@@ -186,7 +186,7 @@ def test_a_cache_of_over_4_gib(bits, capacity):
     """The second request starts beyond 2^31 bytes, and the third beyond 2^32."""
     (k, v), q = tokens(0, 3, 200, 1, 128), gaussian(5, 3, 1, 4, 128)
     big, small = filled("cuda", k, v, spare=capacity, bits=bits), filled("cpu", k, v, bits=bits)
-    assert max(array[0].nbytes for array in big.view(BF16).storage.values()) > 2**31
+    assert max(array[0].nbytes for array in big.view(BF16).store.storage.values()) > 2**31
     assert_all_same(
         [*attend_on("cuda", q, big), *stored(big), *big.decode()],
         [*attend_on("cpu", q, small), *stored(small), *small.decode()],

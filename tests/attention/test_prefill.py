@@ -21,37 +21,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from metrale import turboquant
-from metrale.attention import prefill
 from metrale.reference import H100, Gpu
-from metrale.reference.attention.prefill import weight_at
 from metrale.reference.floats import BF16, F16, F32
 from metrale.reference.turboquant import Layout, PromptPlan, plan
 
 ONE_SM = Gpu(90, 1)
-with_and_without_splits = pytest.mark.parametrize("gpu", [H100, ONE_SM], ids=["splits", "whole"])
+on_any_gpu = pytest.mark.parametrize("gpu", [H100, ONE_SM], ids=["many-sms", "one-sm"])
 
 
-def test_these_tests_take_the_prefill_kernel():
+@pytest.mark.parametrize("gpu", [H100, ONE_SM])
+def test_these_tests_take_the_prefill_kernel(gpu):
+    """QJL has none: its prompts go to the decode kernel."""
     for bits in FORMATS:
-        whole, split = (plan(Layout(2, 1, 32, 9, bits), 64, 4, gpu=gpu) for gpu in (ONE_SM, H100))
-        assert isinstance(whole, PromptPlan)
-        assert whole.splits == 1 < split.splits
-
-
-@pytest.mark.parametrize(("dtype", "highest"), [(BF16, 4), (F16, 15)])
-def test_a_weight_is_an_exponential(dtype, highest):
-    depths = np.linspace(0, 0.98, 1 << 18, dtype=F32)
-    expected = np.exp2(highest - (127 + highest) * depths.astype(float))
-    np.testing.assert_allclose(weight_at(depths, dtype), expected, rtol=3e-6)
-    assert weight_at(np.array([0, 1], F32), dtype).tolist() == [2**highest, 0]
-
-
-@pytest.mark.parametrize(("tie", "towards"), [(0.25, 0), (0.75, 1)])
-def test_an_exponent_halfway_between_two_goes_to_the_even_one(tie, towards):
-    """As the kernel's FMA rounds it. The polynomial errs differently at its two ends."""
-    depths = np.array([tie, np.nextafter(F32.type(tie), F32.type(towards))], F32)
-    errors = weight_at(depths, F16) / np.exp2(15 - 142 * depths.astype(float))
-    np.testing.assert_allclose(*errors, rtol=5e-7)
+        found = plan(Layout(2, 1, 32, 256, bits), 64, 4, gpu=gpu)
+        assert isinstance(found, PromptPlan) == (bits != "qjl")
 
 
 def test_fp16_weights_survive_beside_a_strong_sink(device):
@@ -64,7 +47,7 @@ def test_fp16_weights_survive_beside_a_strong_sink(device):
 
 
 @pytest.mark.parametrize("offset", [20, 100])
-def test_rounding_decoded_keys_costs_little_beside_their_codes(device, offset):
+def test_rounding_rotated_queries_costs_little_beside_their_codes(device, offset):
     (k, v), q = tokens(0, 1, 500, 1, 64, F32), gaussian(5, 1, 64, 4, 64)
     k, v = (k + offset * (np.arange(64) % 20 == 3)).astype(BF16), v.astype(BF16)
     cache, expected = filled(device, k, v), float64_attention(q, k, v)[0]
@@ -72,7 +55,7 @@ def test_rounding_decoded_keys_costs_little_beside_their_codes(device, offset):
     assert relative_error(attend_on(device, q, cache, dtype=F32)[0], expected) < 1.1 * from_codes
 
 
-@with_and_without_splits
+@on_any_gpu
 @pytest.mark.parametrize("scale", [0, 1e-42, -0.3, 40, 1e9, -1e30])
 def test_any_scale(device, gpu, scale):
     (k, v), q = tokens(0, 1, 150, 1, 32), gaussian(5, 1, 150, 1, 32)
@@ -102,14 +85,14 @@ def test_each_query_attends_to_the_cache_as_it_then_was(device, bits, before, sh
     for i in range(0, count, 13):
         then = filled("cpu", k, v, counts=[before + i + 1], bits=bits)
         expected, expected_lse = float64_attention(q[:, [i]], *then.decode())
-        # Only the weights, and a compressed cache's decoded tokens, are rounded.
-        rounding = 2.0 ** (-8 if dtype == BF16 else -11)
+        # Only the weights are rounded and, in a compressed cache, the rotated queries: to BF16.
+        rounding = 2.0 ** (-11 if dtype == F16 and bits == 16 else -8)
         assert relative_error(output[:, [i]], expected) < 1.5 * rounding
         np.testing.assert_allclose(lse[:, [i]], expected_lse, atol=1e-5 if bits == 16 else rounding)
 
 
 @every_format
-@with_and_without_splits
+@on_any_gpu
 def test_a_query_is_spoiled_only_by_what_it_sees(device, bits, gpu):
     (k, v), q = tokens(0, 1, 300, 1, 32), gaussian(5, 1, 300, 1, 32)
 
@@ -135,7 +118,7 @@ def test_the_largest_fp16_values_stay_finite(device, bits):
 
 
 @every_format
-@with_and_without_splits
+@on_any_gpu
 def test_unused_memory_and_capacity_change_nothing(device, bits, gpu):
     (k, v), q = tokens(0, 3, 140, 1, 32), gaussian(5, 3, 64, 4, 32)
     dirty = filled_over_nan(device, k, v, counts=[140, 0, 21], bits=bits)
@@ -174,9 +157,9 @@ def test_every_head_size(bits, head_dim, dtype):
 @pytest.mark.parametrize(
     ("gpu", "lengths", "heads", "group", "count"),
     [
-        (H100, [2000], 1, 4, 64),  # many splits
+        (H100, [2000], 1, 4, 64),  # too few queries for so many SMs
         (H100, [0, 1, 5, 68, 127, 128, 300], 1, 5, 70),
-        (Gpu(90, 12), [900], 2, 1, 300),  # several tiles in each split
+        (Gpu(90, 12), [900], 2, 1, 300),
         (Gpu(90, 3), [0, 500, 30, 260], 2, 2, 200),
         (ONE_SM, [40], 1, 1, 700),
         (ONE_SM, [300, 67], 1, 256, 1),
@@ -188,7 +171,7 @@ def test_every_way_of_sharing_out(bits, gpu, lengths, heads, group, count):
 
 @pytest.mark.gpu
 @every_format
-@with_and_without_splits
+@on_any_gpu
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_extreme_values(bits, gpu, dtype):
     k, v = tokens(0, 8, 270, 1, 32, F32)
@@ -238,16 +221,7 @@ def test_a_graph_takes_a_prompt_piece_by_piece(cp, bits):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("bits", [4, "qjl"])
-@with_and_without_splits
-@pytest.mark.parametrize("room", [1, 2])
-def test_requests_are_decoded_a_few_at_a_time(monkeypatch, bits, gpu, room):
-    monkeypatch.setattr(prefill, "WORKSPACE_BYTES", room * 4 * 2 * 512 * 64)
-    both(partial(exercise, gpu, bits, [400, 30, 450, 260, 0], 2, 4, 64, 64))
-
-
-@pytest.mark.gpu
-def test_an_idle_request_is_not_decoded(cp):
+def test_an_idle_request_takes_no_workspace(cp):
     (k, v), q = tokens(0, 2, 20000, 1, 32), gaussian(5, 2, 64, 4, 32)
     twin = filled("cpu", k, v, counts=[20000, 10], spare=64)
     cache, chunk, pool = twin.to("cuda"), (k[:, :64], v[:, :64]), cp.cuda.MemoryPool()

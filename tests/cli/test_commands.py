@@ -219,6 +219,7 @@ def test_doctor_agrees_with_the_runtime():
     findings = json.loads(metrale("doctor", "--json").stdout)
     assert findings["metrale"]["ok"]
     assert findings["kernels"]["ok"] == findings["rule"]["ok"] == runtime.is_available()
+    assert findings["ex2"]["ok"] == runtime.is_available()
     assert "the kernels do not" in metrale("doctor", gpu=False).stdout
 
 

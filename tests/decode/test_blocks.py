@@ -11,8 +11,16 @@ from helpers import (
     on,
     relative_error,
 )
-from helpers.decode import attention_weights, gains, mlp_weights, quantized
-from helpers.turboquant import float64_attention, stored
+from helpers.decode import (
+    attention_weights,
+    float64_block,
+    gains,
+    mlp_weights,
+    normed,
+    projected,
+    quantized,
+)
+from helpers.turboquant import stored
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,33 +28,6 @@ from metrale import decode, gemm, nvfp4, reference, turboquant
 from metrale.reference.floats import BF16, F16, F32
 
 ROUNDING = 2.0**-8
-
-
-def normed(x, weight, eps=1e-6):
-    return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps) * as_float64(weight)
-
-
-def projected(x, weights, key):
-    return x @ as_float64(weights[key]).T + as_float64(weights.get(f"{key}_bias", np.zeros(1)))
-
-
-def turned(x, theta=10000.0):
-    """x [batch, tokens, heads, d], as complex numbers."""
-    low, high = np.split(x, 2, axis=-1)
-    speeds = theta ** np.linspace(0, -1, low.shape[-1], endpoint=False)
-    angles = np.arange(x.shape[1])[:, None, None] * speeds
-    result = (low + 1j * high) * np.exp(1j * angles)
-    return np.concatenate([result.real, result.imag], axis=-1)
-
-
-def float64_block(x, weights, has_rope):
-    inner, head_dim = normed(x, weights["norm"]), len(weights["q"]) // weights["heads"]
-    q, k, v = (projected(inner, weights, key).reshape(*x.shape[:2], -1, head_dim) for key in "qkv")
-    if "q_norm" in weights:
-        q, k = normed(q, weights["q_norm"]), normed(k, weights["k_norm"])
-    q, k = (turned(q), turned(k)) if has_rope else (q, k)
-    heads, _ = float64_attention(q, k, v, seen=np.arange(1, x.shape[1] + 1))
-    return projected(heads.reshape(*x.shape[:2], -1), weights, "o") * weights.get("factor", 1)
 
 
 @given(width=st.sampled_from([1, 7, 64, 576, 5000]), dtype=st.sampled_from([BF16, F16]))

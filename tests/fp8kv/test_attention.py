@@ -31,7 +31,7 @@ from metrale.fp8kv import All, TopK, Window
 from metrale.fp8kv.storage import SCALE_FORMATS
 from metrale.reference.floats import BF16, F16, F32
 from metrale.reference.fp8kv.plans import USUAL_ENTRIES, plan
-from metrale.reference.gpu import H100, PORTABLE_CLUSTER, Gpu
+from metrale.reference.gpu import H100, Gpu
 
 both_formats = pytest.mark.parametrize("scales", SCALE_FORMATS)
 ROUNDING = 2.0**-8  # of the weights to BF16
@@ -148,7 +148,7 @@ def test_unused_rows_change_nothing(device, scales):
 
 
 @both_formats
-@pytest.mark.parametrize("gpu", [H100, Gpu(90, 1)])
+@pytest.mark.parametrize("gpu", [H100, Gpu(90, 1), Gpu(90, 2)])
 def test_unused_slots_and_tails_change_nothing(device, scales, gpu):
     held, table = np.array([[7, -1, 5, -1, -1, 1, -1, -1]]), np.array([2, 1, 0])
     results = []
@@ -164,7 +164,7 @@ def test_unused_slots_and_tails_change_nothing(device, scales, gpu):
     assert np.isfinite(results[0][0]).all()
 
 
-@pytest.mark.parametrize("gpu", [H100, Gpu(90, 1)])
+@pytest.mark.parametrize("gpu", [H100, Gpu(90, 1), Gpu(90, 2)])
 def test_no_rows_give_zeros(device, gpu):
     pool, none = filled_pool(gaussian(0, 2, 4, 512), "ue8m0"), np.zeros(0, int)
     for selection in [
@@ -300,13 +300,13 @@ def test_bad_arguments_are_refused():
 
 
 def test_the_cases_take_every_path():
-    cuts = {
+    plans = {
         plan(queries, heads, (70, top_k or USUAL_ENTRIES), (size - rope, rope), gpu=gpu)
         for gpu, queries, heads, top_k, size, rope in ATTENTIONS.values()
     }
-    paths = {(cut.heads, cut.block_splits, cut.cluster_splits > 1) for cut in cuts}
-    assert paths == {(*block, s) for block in [(16, 1), (16, 2), (64, 1)] for s in (False, True)}
-    assert max(cut.cluster_splits for cut in cuts) > PORTABLE_CLUSTER, Gpu
+    assert {each.fused_blocks for each in plans} == {0, 1, 2, 4}
+    assert {each.scores.heads for each in plans if each.scores} >= {8, 16, 64}
+    assert {each.values.slices for each in plans if each.values} == {1, 4}
 
 
 def test_the_plan_knows_how_many_clusters_an_h100_holds():

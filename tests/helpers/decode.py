@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 from safetensors.numpy import save_file
 
-from helpers import DATA, PORTABLE_ON_H100, gaussian, host, on, planned_for, wild
+from helpers import DATA, PORTABLE_ON_H100, as_float64, gaussian, host, on, planned_for, wild
+from helpers.attention import float64_attention
 from metrale import decode, nvfp4, turboquant
 from metrale.decode import kernels
 from metrale.decode.heads import SPLIT_HEADS
@@ -43,6 +44,34 @@ def mlp_weights(hidden, inner, has_extras=True):
 
 def quantized(weights):
     return {key: nvfp4.quantize(w) if np.ndim(w) == 2 else w for key, w in weights.items()}
+
+
+def normed(x, weight, eps=1e-6):
+    return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps) * as_float64(weight)
+
+
+def projected(x, weights, key):
+    return x @ as_float64(weights[key]).T + as_float64(weights.get(f"{key}_bias", np.zeros(1)))
+
+
+def turned(x, rope_dim=None, theta=10000.0):
+    """x [batch, tokens, heads, d], whose first `rope_dim` are taken as complex numbers."""
+    half = (rope_dim or x.shape[-1]) // 2
+    low, high, rest = np.split(x, [half, 2 * half], axis=-1)
+    speeds = theta ** np.linspace(0, -1, half, endpoint=False)
+    angles = np.arange(x.shape[1])[:, None, None] * speeds
+    result = (low + 1j * high) * np.exp(1j * angles)
+    return np.concatenate([result.real, result.imag, rest], axis=-1)
+
+
+def float64_block(x, weights, has_rope, rope_dim=None, **options):
+    inner, head_dim = normed(x, weights["norm"]), len(weights["q"]) // weights["heads"]
+    q, k, v = (projected(inner, weights, key).reshape(*x.shape[:2], -1, head_dim) for key in "qkv")
+    if "q_norm" in weights:
+        q, k = normed(q, weights["q_norm"]), normed(k, weights["k_norm"])
+    q, k = (turned(q, rope_dim), turned(k, rope_dim)) if has_rope else (q, k)
+    heads = np.stack([float64_attention(*own, **options)[0] for own in zip(q, k, v, strict=True)])
+    return projected(heads.reshape(*x.shape[:2], -1), weights, "o") * weights.get("factor", 1)
 
 
 def layer_case(gpu, batch, prompt, inner, bits, is_nvfp4, dtype, device):
@@ -126,8 +155,13 @@ def variants(gpu):
     yield kernels.NORM.variant(gpu, Element=BF16, Weight=F32, COLUMNS=9000, WARPS=16)
     yield kernels.SAMPLE.variant(gpu, Element=F16, HAS_ARRAYS=False)
     yield kernels.SAMPLE.variant(gpu, Element=F32, HAS_ARRAYS=True)
-    yield SPLIT_HEADS.variant(gpu, Element=BF16, WIDTH=81, IS_IN_RUNS=False, APPENDS=False)
-    yield SPLIT_HEADS.variant(gpu, Element=F16, WIDTH=32, IS_IN_RUNS=True, APPENDS=True)
+    for dtype, width, rope_width, is_in_runs, is_packed, appends in [
+        (BF16, 81, 81, False, False, False),
+        (F16, 32, 32, True, False, True),
+        (BF16, 64, 16, False, True, True),
+    ]:
+        flags = {"IS_IN_RUNS": is_in_runs, "IS_PACKED": is_packed, "APPENDS": appends}
+        yield SPLIT_HEADS.variant(gpu, Element=dtype, WIDTH=width, ROPE_WIDTH=rope_width, **flags)
 
 
 def seeded_tensor(name, shape):

@@ -11,7 +11,7 @@ from metrale.fp8kv.pool import Format
 from metrale.fp8kv.storage import SCALE_FORMATS
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16, F32, U8
-from metrale.reference.fp8kv import Plan, plan
+from metrale.reference.fp8kv import plan
 
 both_formats = pytest.mark.parametrize("scales", SCALE_FORMATS)
 DIMS = [(512, 64), (64, 0), (1, 0), (77, 5), (96, 16), (1408, 320)]
@@ -148,9 +148,11 @@ def variants(gpu):
         SelectionKind(3, 3, "i64", "int", "int", "int", *["Absent"] * 3),
     )
     usual = Problem(Format(448, 64, True, True), kinds, BF16, "int", gpu)
-    yield Problem(Format(71, 6, False, False), kinds[1:], F32, None, gpu).variant(Plan(16, 1))
-    yield usual.variant(plan(128, 128, (128, 1024), (448, 64), gpu=gpu))
-    yield usual.variant(plan(1, 64, (128, 512), (448, 64), gpu=gpu))
+    odd = Problem(Format(71, 6, False, False), kinds[1:], F32, None, gpu)
+    planned = [(odd, plan(1, 3, (70,), (71, 6), gpu=gpu))]
+    planned += [(usual, plan(n, 128, (128, 1024), (448, 64), gpu=gpu)) for n in (1, 32, 128)]
+    for problem, chosen in planned:
+        yield from (step.variant for step in problem.steps(chosen))
 
 
 def selection_on(device, selection):
@@ -182,15 +184,16 @@ def flashmla_case():
 
 # The GPU to plan for, the queries, the heads, the top k or None for all, and the dimensions.
 ATTENTIONS = {
-    "many-splits": (H100, 1, 20, 500, 512, 64),
-    "two-teams": (Gpu(90, 2), 2, 13, 400, 512, 64),
-    "two-teams-split": (Gpu(90, 6), 2, 9, 900, 512, 64),
+    "two-kernels": (H100, 1, 20, 500, 512, 64),
+    "two-kernels-wgmma": (Gpu(90, 2), 1, 61, 400, 256, 64),
     "wide": (Gpu(90, 1), 1, 13, 200, 576, 64),
-    "many-heads": (Gpu(90, 2), 1, 100, 700, 512, 64),
-    "many-heads-split": (Gpu(90, 3), 1, 61, None, 512, 64),
+    "one-block": (Gpu(90, 1), 1, 100, 700, 512, 64),
+    "two-blocks": (Gpu(90, 2), 1, 61, None, 512, 64),
+    "four-blocks": (Gpu(90, 8), 2, 50, 600, 512, 64),
     "odd": (Gpu(90, 16), 1, 33, None, 78, 6),
     "portable": (A100, 3, 17, 70, 192, 64),
-    "one-stage": (Gpu(89, 2), 1, 3, 70, 640, 638),
+    "portable-few-sms": (Gpu(86, 1), 1, 40, 300, 512, 64),
+    "little-memory": (Gpu(89, 2), 1, 3, 70, 640, 638),
 }
 
 

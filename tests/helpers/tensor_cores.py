@@ -1,5 +1,7 @@
-from metrale.testing.tensor_cores import variant
+from metrale.testing import exponential, tensor_cores
 
 
 def variants(gpu):
-    yield variant(gpu)
+    """Of the kernels with which `metrale doctor` checks a card."""
+    yield tensor_cores.variant(gpu)
+    yield exponential.variant(gpu)

@@ -5,13 +5,15 @@ import pytest
 
 from helpers import PORTABLE_ON_H100, as_float64, assert_all_same, gaussian, host, on, planned_for
 from metrale import turboquant
-from metrale.attention import decode, prefill, split_kv
-from metrale.attention.partials import MERGE
+from metrale.attention import decode, partials, prefill
+from metrale.attention.merging import MERGE
 from metrale.kv import kernels
 from metrale.kv.view import Target
 from metrale.reference import H100, Gpu
+from metrale.reference.attention.plans import Workload, plans
 from metrale.reference.floats import BF16, F16, F32
-from metrale.reference.turboquant import Layout, PromptPlan, plan
+from metrale.reference.kv import Fp8, Geometry
+from metrale.reference.turboquant.layout import Layout, format_of
 from metrale.turboquant.qjl import ROTATE
 
 FORMATS = [4, 3, 2, "qjl", 16]
@@ -35,8 +37,8 @@ def filled_over_nan(device, k, v, *, counts, bits):
     """With far more room than it needs, and NaN of every float type wherever it holds no token."""
     batch, _, heads, head_dim = k.shape
     cache = turboquant.Cache(batch, heads, head_dim, 9000, bits=bits, dtype=BF16, device=device)
-    for name, array in cache.view(BF16).storage.items():
-        if name != "requests":
+    for name, array in cache.view(BF16).store.storage.items():
+        if name != "counters":
             array.view(np.uint8)[...] = 0xFF
     cache.append(on(device, k), on(device, v), counts=counts)
     return cache
@@ -99,35 +101,36 @@ DIGEST_CASES = {
     for bits in FORMATS
     for name, (gpu, *sizes) in {
         "decode": (H100, [600], 8, 4, 1, 128),
-        "rounds": (Gpu(90, 1), [3300, 30, 0, 70, 9, 200], 1, 8, 1, 32),
+        "ragged": (Gpu(90, 1), [3300, 30, 0, 70, 9, 200], 1, 8, 1, 32),
         "chunk": (Gpu(90, 2), [100, 3], 1, 3, 40, 80),
         "prompt": (Gpu(90, 2), [300, 3], 1, 4, 70, 80),
-        "split prompt": (Gpu(90, 4), [600], 1, 2, 128, 128),
+        "long chunk": (Gpu(90, 4), [600], 1, 2, 128, 128),
         "portable": (PORTABLE_ON_H100, [300, 50], 2, 2, 2, 64),
     }.items()
 }
 
 
 def variants(gpu):
+    """Of the kernels that pools and caches share."""
     yield MERGE.variant(gpu, Element=F16)
-    for bits, head_dim, dtype, count in [
-        (3, 80, F16, 1),
-        (2, 256, BF16, 1),
-        ("qjl", 64, BF16, 50),
-        (16, 32, F16, 1),
+    for form, dtype, block_tokens, tokens, has_cap in [
+        (format_of(3, 80, 0, 0), F16, 48, 2, False),
+        (format_of(2, 256, 0, 0), BF16, 256, 2, False),
+        (format_of("qjl", 64, 0, 0), BF16, 4096, 100, False),
+        (format_of(16, 40, 0, 0), F16, 17, 2, True),
+        (Fp8(128), BF16, 16, 4, False),
     ]:
-        target = Target(Layout(2, 2, head_dim, 1 << 22, bits), dtype, 0, gpu)
-        few = plan(target.layout, count, 4, gpu=gpu)
+        target = Target(Geometry(form, 9, block_tokens, 2, 2), dtype, 0, gpu)
+        few, many = (
+            plans(target.geometry, Workload(1, count, 4, 256 if has_cap else 4096), gpu)
+            for count in (tokens, 512)
+        )
         yield target.variant(kernels.APPEND)
-        yield target.variant(kernels.DEQUANTIZE, Output=F32)
-        yield decode.variant(target, few, 4)
-        if isinstance(many := plan(target.layout, count * 64, 4, gpu=gpu), PromptPlan):
-            yield target.variant(kernels.DEQUANTIZE, Output=dtype)
-            yield prefill.variant(target, many, 4, dtype, bits == 2)
-        match bits:
-            case 3:
-                yield target.variant(kernels.ADVANCE_RING)
-            case "qjl":
-                yield target.variant(ROTATE)
-    splits = {"STEPS_ARE_GROUPS": False, "STEP_TOKENS": 16, "HAS_WAVES": True}
-    yield split_kv.MERGE_SPLITS.variant(gpu, Splits=splits, WIDTH=32, LANES=8, CARVEOUT=100)
+        yield target.variant(kernels.DEQUANTIZE)
+        yield partials.variant(target, has_few_queries=tokens == 2)
+        yield decode.variant(target, few.decode, 4, has_cap)
+        if many.prefill:
+            yield prefill.variant(target, many.prefill, 4, has_cap, dtype)
+        if form.has_ring:
+            yield target.variant(kernels.ADVANCE_RING)
+    yield Target(Layout(1, 1, 64, 1, "qjl").geometry, BF16, 0, gpu).variant(ROTATE)

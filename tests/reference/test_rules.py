@@ -128,12 +128,16 @@ def fp8_score(q):
     return fp8kv.attend(q[None], selection, scale=1, return_lse=True)[1].item()
 
 
-@pytest.mark.parametrize(("score", "width", "run"), [(plain_score, 32, 8), (fp8_score, 128, 16)])
+@pytest.mark.parametrize(("score", "width", "run"), [(plain_score, 32, 2), (fp8_score, 128, 2)])
 def test_a_dimension_has_the_k_that_the_kernel_gives_it(score, width, run):
-    """Lane t's first four dimensions start at t * run. Two are k = 2t, and two are k = 2t + 8."""
+    """Lanes take turns at runs of dimensions. Lane t's first pair is k = 2t, its next 2t + 8."""
     for lane, own in np.ndindex(4, 4):
         q = np.zeros(width, BF16)
         other = (lane + 1) % 4 * run
-        q[[other, other + 1, lane * run + own]] = 2.0**30, -(2.0**30), 1
+        q[[other, other + 1, own // run * 4 * run + lane * run + own % run]] = (
+            2.0**30,
+            -(2.0**30),
+            1,
+        )
         with runtime.assume(TRUE_A100):  # 1 is lost in the step of the large products
             assert round(score(q)) == own // 2

@@ -75,7 +75,8 @@ def test_no_twin_with_slabs_is_left_out(monkeypatch, cuts, operation):
 
 @pytest.mark.parametrize("operation", [each for each in OPERATIONS if each not in UNCUT])
 def test_small_slabs_change_no_byte(monkeypatch, cuts, operation):
-    cases = [Case(operation, seed) for seed in range(4)]
+    sizes = {"length": 400} if operation == "attention.attend" else {}
+    cases = [Case(operation, seed, **sizes) for seed in range(4)]
     cuts.clear()
     wholes = [outcome(case) for case in cases]
     usual = cuts.copy()

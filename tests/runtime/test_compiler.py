@@ -9,8 +9,8 @@ import pytest
 from helpers import A100, decode, fp8kv, moe, products, tensor_cores, turboquant
 
 from metrale import runtime
+from metrale.attention.merging import MERGE, MergeParams
 from metrale.attention.output import Output
-from metrale.attention.partials import MERGE, MergeParams
 from metrale.reference import H100, Gpu
 from metrale.reference.floats import BF16, F16
 from metrale.runtime import Kernel, compiler, setup
@@ -59,11 +59,14 @@ def test_all_sources_compile_together(nvrtc, gpu):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"lses": Pointer, "outputs": Pointer, "queries": I64, "splits": I32}, "packs lses as 8"),
-        ({"outputs": Pointer, "lses": Pointer, "queries": I32, "splits": I32}, "another size"),
-        ({"outputs": Pointer, "lses": Pointer, "queries": I64, "splits": Float}, "packs splits"),
-        ({"outputs": Pointer, "lses": I64, "queries": I64, "splits": I32}, "packs lses"),
-        ({"outputs": Pointer, "lses": Pointer, "queries": I64, "parts": I32}, 'no member "parts"'),
+        ({"lses": Pointer, "outputs": Pointer, "queries": I64, "parts": I32}, "packs lses as 8"),
+        ({"outputs": Pointer, "lses": Pointer, "queries": I32, "parts": I32}, "another size"),
+        ({"outputs": Pointer, "lses": Pointer, "queries": I64, "parts": Float}, "packs parts"),
+        ({"outputs": Pointer, "lses": I64, "queries": I64, "parts": I32}, "packs lses"),
+        (
+            {"outputs": Pointer, "lses": Pointer, "queries": I64, "splits": I32},
+            'no member "splits"',
+        ),
     ],
 )
 def test_parameters_that_are_not_the_kernel_s_do_not_compile(nvrtc, fields, words):
@@ -73,7 +76,7 @@ def test_parameters_that_are_not_the_kernel_s_do_not_compile(nvrtc, fields, word
 
 
 def test_a_struct_is_packed_with_c_s_padding():
-    packed = MergeParams(1, 2, -1, splits=3, output=Output(4, 5, columns=6, type=7))
+    packed = MergeParams(1, 2, -1, parts=3, output=Output(4, 5, columns=6, type=7))
     words = [1, 0, 2, 0, -1, -1, 3, 0, 4, 0, 5, 0, 6, 7]
     assert memoryview(packed).cast("i").tolist() == words
 

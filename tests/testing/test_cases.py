@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 
-from metrale import decode, fp8kv, gemm, moe, nvfp4, runtime, turboquant
+from metrale import attention, decode, fp8kv, gemm, moe, nvfp4, runtime, turboquant
 from metrale.reference import Gpu
 from metrale.reference.floats import BF16, E4M3, F32, U8
 from metrale.reference.gemm import SmallM, plan
@@ -181,7 +181,7 @@ def test_a_write_past_a_quantised_out_or_a_cache_is_caught():
 
     def appending(cache, k, v):
         cache.append(k, v)
-        one_past(cache.view(cache.dtype).storage["values"].view(U8))[...] = 0
+        one_past(cache.view(cache.dtype).store.storage["values"].view(U8))[...] = 0
 
     assert "bytes outside out" in failures(quantizing, "nvfp4.quantize", [0], plain=True)
     assert "bytes outside" in failures(appending, "turboquant.append", [0], plain=True, bits=16)
@@ -248,11 +248,20 @@ def test_what_is_written_in_place_is_compared():
 def test_a_cache_is_dirty_beyond_its_tokens():
     def is_dirty(q, cache, **options):
         assert np.isnan(
-            cache.view(cache.dtype).storage["values"].view(cache.dtype).astype(F32)
+            cache.view(cache.dtype).store.storage["values"].view(cache.dtype).astype(F32)
         ).any()
         return turboquant.attend(q, cache, **options)
 
     assert failures(is_dirty, "turboquant.attend", [0], plain=True, bits=16) == ""
+
+
+@pytest.mark.parametrize("form", ["bf16", "4bit"])
+def test_a_pool_that_was_not_written_is_caught(form):
+    def forgetful(q, pool, batch, **options):
+        return attention.attend(q, pool.to("cpu"), batch, **options)
+
+    message = failures(forgetful, "attention.attend", [0], plain=True, format=form)
+    assert "pool[0] is not the twin's" in message
 
 
 def test_an_error_in_the_function_names_the_case():

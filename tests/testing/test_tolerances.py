@@ -10,7 +10,7 @@ from helpers.turboquant import float64_attention
 from hypothesis import given
 from hypothesis import strategies as st
 
-from metrale import fp8kv, gemm, moe, nvfp4, reference, runtime, turboquant
+from metrale import attention, fp8kv, gemm, moe, nvfp4, reference, runtime, turboquant
 from metrale.reference import Gpu
 from metrale.reference.floats import BF16, F16, F32, round_to
 from metrale.testing import Case, assert_within, experts_bound
@@ -166,6 +166,7 @@ OTHERS = {
     "moe.grouped_up": (in_another_order(moe.grouped_up), {"values": "blocks"}),
     "moe.grouped_down": (in_another_order(moe.grouped_down), {"values": "blocks"}),
     "moe.route": (route, GAUSSIAN | {"dtype": BF16}),
+    "attention.attend": (in_another_order(attention.attend), ATTENDING | {"sinks": True}),
     "turboquant.attend": (in_another_order(turboquant.attend), ATTENDING | {"appends": True}),
     "turboquant.merge": (merge, {"plain": True}),
     "fp8kv.attend": (
@@ -199,7 +200,9 @@ def test_a_result_that_is_a_tenth_off_fails_on_every_seed(operation):
     assert failures(wrong, operation, range(5), **options | GAUSSIAN) == [*range(5)]
 
 
-@pytest.mark.parametrize("operation", ["turboquant.attend", "turboquant.merge", "fp8kv.attend"])
+@pytest.mark.parametrize(
+    "operation", ["attention.attend", "turboquant.attend", "turboquant.merge", "fp8kv.attend"]
+)
 def test_a_log_sum_exp_in_another_base_fails(operation):
     function, options = OTHERS[operation]
 
@@ -219,6 +222,32 @@ def test_attention_over_the_decoded_cache_passes_unless_it_misses_a_token():
     assert failures(decoded_attention, "turboquant.attend", plain=True) == []
     wrong = partial(decoded_attention, lag=1)
     assert failures(wrong, "turboquant.attend", **GAUSSIAN, length=100) == [*SEEDS]
+
+
+@pytest.mark.parametrize("form", ["fp16", "fp8", "4bit"])
+@pytest.mark.parametrize(
+    ("option", "value", "mistaken"), [("window", 40, 41), ("softcap", 2.0, None)]
+)
+def test_a_window_and_a_cap_are_held_to(form, option, value, mistaken):
+    def wrong(*args, **given):
+        return attention.attend(*args, **given | {option: mistaken})
+
+    options = GAUSSIAN | {"format": form, "length": 100, "requests": 2, "tokens": 3, option: value}
+    assert failures(in_another_order(attention.attend), "attention.attend", [0], **options) == []
+    assert failures(wrong, "attention.attend", [0], **options) == [0]
+
+
+def test_partial_rope_has_a_bound():
+    def partly(qkv, heads, kv_heads, rope_dim, **options):
+        whole = split_heads(floats(qkv), heads, kv_heads, k_norm=options.pop("k_norm"))
+        first = np.concatenate([x[..., :rope_dim] for x in whole], axis=2)
+        turned = split_heads(first.reshape(*qkv.shape[:2], -1), heads, kv_heads, **options)
+        pairs = zip(turned, whole, strict=True)
+        return tuple(round_to(np.block([a, b[..., rope_dim:]]), qkv.dtype) for a, b in pairs)
+
+    options = OTHERS["decode.split_heads"][1] | {"rope": True, "head_dim": 128, "rope_dim": 42}
+    assert failures(partly, "decode.split_heads", **options) == []
+    assert failures(partly, "decode.split_heads", same_bytes=True, **options)
 
 
 def test_metrales_own_operation_gets_no_bound(monkeypatch):

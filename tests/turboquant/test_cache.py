@@ -79,7 +79,7 @@ def test_the_rotation_is_orthogonal_and_spreads_every_channel(width):
     assert np.abs(matrix).max() <= np.sqrt(2) + 1e-6
     flips = rotation.signs(width)[0]
     np.testing.assert_allclose(
-        rotation.rotate(np.eye(width, dtype=F32), flips, BF16, H100),
+        rotation.rotate(np.eye(width, dtype=F32)[None], flips[None], BF16, H100)[0],
         flips[:, None] * matrix,
         atol=1e-6,
     )
@@ -89,7 +89,13 @@ def test_the_rotation_is_orthogonal_and_spreads_every_channel(width):
 def test_bits_an_element(bits, limit):
     short, long = (filled("cpu", *tokens(0, 1, n, 1, 128), bits=bits) for n in (68, 68 + 64))
     assert bits < 8 * (long.bytes_used - short.bytes_used) / (64 * 256) <= limit
-    assert long.nbytes - long.bytes_used == 16  # the request's length and flags
+    # What a full cache has beside its tokens does not grow, but for the groups' padding.
+    spare = [
+        cache.nbytes - cache.bytes_used
+        for cache in (filled("cpu", *tokens(0, 1, n, 1, 128), bits=bits) for n in (128, 128 + 320))
+    ]
+    assert spare[0] < 32 * 2 * 128 * 2 + 3 * 32 * 256  # the ring's spare rows, and three groups
+    assert spare[1] - spare[0] < 320
     assert turboquant.Cache(1, 1, 128, 4096, bits=bits).bytes_used == 0
 
 
@@ -199,6 +205,18 @@ def test_a_saved_cache_goes_on_as_it_would_have(device, bits, tmp_path):
         turboquant.Cache.load(tmp_path / "kv", capacity=100)
 
 
+@code_formats
+@pytest.mark.parametrize("length", [4, 67, 68, 101, 163, 195])
+def test_a_file_keeps_the_gains_and_the_ring_wherever_it_starts(bits, length, tmp_path):
+    (k, v), q = tokens(0, 1, 250, 1, 32), gaussian(5, 1, 250 - length, 1, 32)
+    k[..., 7] *= 64
+    cache = filled("cpu", k, v, counts=[length], bits=bits)
+    cache.save(tmp_path / "kv")
+    loaded, rest = turboquant.Cache.load(tmp_path / "kv"), (k[:, length:], v[:, length:])
+    assert_all_same(*([*attend_on("cpu", q, c, *rest), *stored(c)] for c in (loaded, cache)))
+    assert loaded.used()[0]["gains"][0, 7]
+
+
 @every_format
 def test_a_file_holds_nothing_of_a_request_that_was_reset(bits, tmp_path):
     k, v = tokens(0, 1, 9, 1, 32)
@@ -213,12 +231,13 @@ def test_a_file_holds_nothing_of_a_request_that_was_reset(bits, tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "its version is 2"),
-        ({"lengths": [36]}, "no tensor 0.keys"),
+        ({"version": 3}, "its version is 3"),
+        ({"version": 1}, "no tensor 0.keys"),
+        ({"lengths": [36]}, "no tensor 0.groups"),
         ({"lengths": [101]}, "a length is 101"),
         ({"lengths": 5}, "cannot be read"),
         ({"batch": 2}, "list of lengths"),
-        ({"bits": 3}, "no tensor 0.pages"),
+        ({"bits": 3}, "no tensor 0.groups"),
         ({"dtype": "object"}, "'object' is missing or unknown"),
         ({"dtype": None}, "None is missing or unknown"),
         ({"capacity": 1 << 50}, "capacity"),
@@ -260,7 +279,7 @@ def test_an_interrupted_call_appends_nothing(bits, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("metrale.reference.attention.twin._attend", interrupt)
+        patch.setattr("metrale.reference.attention.twin._of_request", interrupt)
         with pytest.raises(KeyboardInterrupt):
             turboquant.attend(k, cache, k=k, v=v)
     assert_all_same(stored(cache), before)

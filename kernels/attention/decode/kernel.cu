@@ -1,134 +1,174 @@
-// Split-KV decode attention for few queries, straight from the stored bytes of any KV format. For queries
-// [request][token][head][WIDTH] it leaves partials [query][split][WIDTH], which merge_splits.cu merges.
+// Decode attention for few queries of each request, straight from the stored bytes of any KV format. For queries
+// [token][head][WIDTH] it leaves partials (attention/partials.cuh), which merge_partials.cu merges.
 //
-// Traits: Format, Splits (split_kv.cuh), GQA_RATIO, the ROWS of a query tile, whether tokens are READ_ONCE,
-//   SEGMENT_STEPS and HAS_SEGMENTS (worker.cuh), REGISTERS, SHARED_BYTES, and the CARVEOUT of an SM's shared memory,
-//   which CUDA keeps with the function and not with the launch.
-// Grid: a block for each SM, or more if one wave needs them.
-// Warps: WARPS, in workers of KV_WARPS that each do one work item a wave. A format's exact prefix and ring are
-//   EXACT_SPLITS further splits, each for a single warp: the block's extra one if it HAS_SPARE_WARP. (A lone warp takes
-//   about 2.5 ns an instruction on an H100, so they would otherwise hold up a worker.)
-// Barriers: __syncthreads once the reader's tables are filled, and then a named barrier for each worker.
+// Traits: Format, CHAINS, GQA_RATIO, HAS_CAP, the ROWS of a query tile, a block's TEAMS, each with STAGES of
+//   STAGE_BYTES, REGISTERS and SHARED_BYTES; the EARLY_STAGES to prefetch, and the PARTIAL_TILES that a partial costs.
+// Grid: any number of blocks that are all resident. Their teams share the work as attention/stream_k.cuh says.
+// Warps: each team's (team.cuh), and then a producer for each team, which finds its work and loads its tiles.
+// Barriers: a pipeline of work and one of tiles for each team, its named barrier, and one more once they are set up.
 #pragma once
-#include "attention/decode/worker.cuh"
-#include "formats/kv/format.cuh"
+#include "attention/decode/team.cuh"
+#include "ptx/pdl.cuh"
 
 namespace metrale::attention::decode {
 
-template <class Splits> struct DecodeParams {
+struct DecodeParams {
+  Descriptors descriptors;
   Inputs inputs;
-  SplitPlan<Splits> plan;
   Partials partials;
 };
 
-template <class Traits> struct Config : Traits {
-  using Plan = SplitPlan<typename Traits::Splits>;
-  using Work = decode::Work<Config>;
-  static constexpr int WIDTH = Traits::Format::WIDTH, SETS = ceil_div(Traits::ROWS, MMA_COLUMNS);
-  static constexpr int WORKERS = Traits::WARPS / Traits::KV_WARPS;
+template <class C> struct Shared {
+  TeamShared<C> teams[C::TEAMS];
+  typename C::Format::Reader::Shared tables;
 };
 
-// The ring's steps go round the first four splits, and the prefix to the next.
-template <class C> DEVICE void attend_to_exact(const Task<C>& task, const Partials& partials) {
-  constexpr int RING_STEPS = kv::RING_TOKENS / MMA_ROWS, PREFIX = kv::EXACT_PREFIX;
-  constexpr int SHARERS = C::EXACT_SPLITS < RING_STEPS ? C::EXACT_SPLITS : RING_STEPS;
-  static_assert((SHARERS & SHARERS - 1) == 0, "the first step is found with a mask");
-  pdl_wait_then_launch_merge();
-  const Work<C> work(task, task.read_span());
-  if (work.rows <= 0) return;
-  const int longest = work.longest(), oldest = 2 * kv::groups_at(work.visible_to(0).end);
-  const Steps ring = {oldest + (work.split - oldest & SHARERS - 1), ceil_div(longest - PREFIX, MMA_ROWS), SHARERS};
-  const bool has_prefix = work.split == RING_STEPS % C::EXACT_SPLITS, has_ring = work.split < SHARERS;
-  Mainloop<C, kv::ExactReader<C>> mainloop;
-  kv::ExactReader<C> reader(work);
-#pragma unroll 1
-  for (int is_ring = !has_prefix; is_ring <= has_ring; ++is_ring) {
-    reader.origin = is_ring ? PREFIX : 0, reader.limit = is_ring ? longest : PREFIX;
-    mainloop.run(reader, work, is_ring ? ring : Steps{0, longest > 0, 1});
-  }
-  mainloop.softmax.finalize();
-  mainloop.store(work, [&](int row) { return partials.slot(work.query_at(row), work.split, C::WIDTH); });
-}
+// Its first work is guessed before pdl_wait, which only draws the first tiles into the L2 cache. The same code then
+// runs again, and finds itself in the instruction cache.
+template <class C> class Producer {
+  using F = typename C::Format;
+  const DecodeParams& params;
+  TeamShared<C>& shared;
+  StreamK<C> started;  // as it was before the first work
+  PipelineState at;
+  u32 published = 0;
+  int early_stages = HOPPER ? C::EARLY_STAGES : 0;
+  bool is_guess = HOPPER, is_checked = !HOPPER, is_published;
+  Change change = Change::COSTS;  // since the guess
 
-template <class C> DEVICE void prefetch_exact(const Task<C>& task) {
-  if (task.split || task.first_row || !elect_one()) return;
-  for (int side = kv::KEYS; side <= kv::VALUES; ++side) {
-    const auto rows = task.in.template exact_rows<typename C::Format>(kv::Side(side), task.request, task.head, 0);
-    prefetch_range(rows.held, (kv::EXACT_PREFIX + kv::RING_TOKENS) * C::WIDTH * sizeof(*rows.held));
+  DEVICE void publish(const Work<C>& work) {
+    constexpr int PIECES = F::WIDTH / 8;
+    const Inputs& in = params.inputs;
+    auto& given = shared.given[published % WORK_STAGES];
+    shared.work_pipeline.producer_acquire(published);
+    if (work.rows && given.come_with(published)) {
+#pragma unroll 4
+      for (int i = lane_id(); i < C::ROWS * PIECES; i += WARP)
+        cp_async<16>(shared_address(given.rows) + 16 * i,
+                     reinterpret_cast<const u8*>(work.template query<F>(in, i / PIECES) + i % PIECES * 8));
+      if constexpr (F::HAS_RING)
+        if (const int first = 16 * lane_id(); first < F::WIDTH)
+          cp_async<16>(shared_address(given.gains + first), kv::Slot<F>{work.sequence(in)}.gains() + first);
+      cp_async_mbarrier_hold(shared.work_pipeline.full[published % WORK_STAGES]);
+    }
+    __syncwarp();
+    if (elect_one()) shared.works[published % WORK_STAGES] = work, shared.work_pipeline.producer_commit(published);
+    ++published, is_published = true;
   }
-}
 
-// Prefetches the start of a work item, and returns its steps, for a length that earlier kernels may yet change.
-template <class C>
-DEVICE Steps guess_steps(const Task<C>& task, const typename C::Plan& plan, const Worker<C>& worker,
-                         Shared<C>& shared) {
-  constexpr int EARLY_STEPS = 2;  // of each warp
-  const Work<C> work(task, task.read_span());
-  if (work.rows <= 0) return task.no_steps();
-  const ReaderOf<C> reader(work, shared.reader, worker);
-  const Steps steps = work.steps(plan), own = worker.share_of(steps);
-  reader.prefetch_start(worker, steps);
+  // Asked as late as possible, so that the first lookups are in flight beside its own loads.
+  DEVICE bool guessed_right() {
+    if (is_checked) return true;
+    is_checked = true, change = started.refresh(params.inputs);
+    return change == Change::NOTHING;
+  }
+
+  // These two return whether to go on.
+  template <class Reader, class Loader> DEVICE bool load_tile(const Work<C>& work, const Loader& loader) {
+    const bool once = work.request.count * C::GQA_RATIO <= C::ROWS;
+    if (!is_guess && !guessed_right()) return false;
+    if (!is_guess && !is_published) publish(work);
 #pragma unroll 1
-  for (int step = own.first; step < min(own.first + EARLY_STEPS * own.stride, own.end); step += own.stride)
-    reader.prefetch(step);
-  return ReaderOf<C>::NEEDS_LENGTH ? task.no_steps() : steps;
-}
+    for (int side = kv::KEYS; side < (Reader::HAS_ONE_STAGE ? 1 : 2); ++side) {
+      if (is_guess) {
+        if (loader.prefetch(kv::Side(side)); !--early_stages) return false;
+        continue;
+      }
+      Mbarrier& full = shared.pipeline.full[at.stage];
+      shared.pipeline.wait_empty(at);
+      loader.load(shared.template stage<Reader>(at), kv::Side(side), full, once);
+      __syncwarp();
+      if (elect_one()) full.arrive();
+      at.advance(C::STAGES);
+    }
+    return true;
+  }
+
+  DEVICE bool produce(const Work<C>& work) {
+    const Inputs& in = params.inputs;
+    const kv::Sequence sequence = work.sequence(in);
+    const Range wanted = work.template stored_for_any<F>(in);
+    is_published = false;
+#pragma unroll 1
+    for (int part = work.first_part; part < work.end_chain(); ++part)
+#pragma unroll 1
+      for (int tile = work.tiles.first_of_chain(part); tile < work.tiles.end; tile += C::CHAINS) {
+        const typename F::Reader::Loader loader(sequence, params.descriptors.sides, tile * TILE_TOKENS, wanted);
+        if (!load_tile<typename F::Reader>(work, loader)) return false;
+      }
+    if constexpr (F::HAS_RING)
+      if (work.has_exact()) {
+        const Range first = work.visible_to(in, 0), seen = {first.begin, work.visible_to(in, work.rows - 1).end};
+        const int shortest = in.shortest(work.request);
+        const kv::ExactLoader<F> loader = {{sequence}, params.descriptors.sides, {seen, first.end}, shortest};
+        if (!load_tile<kv::ExactReader<F>>(work, loader)) return false;
+      }
+    if (is_guess || !guessed_right()) return false;
+    if (!is_published) publish(work);
+    return work.rows;
+  }
+
+ public:
+  DEVICE Producer(const DecodeParams& params, TeamShared<C>& shared) : params(params), shared(shared) {}
+
+  template <class Wait> DEVICE void run(u32 team, u32 teams, Wait wait) {
+    StreamK<C> scheduler;
+    Work<C> work;
+    if (!is_guess) wait();
+#pragma unroll 1
+    while (true) {
+      const Change since = change;
+      change = Change::NOTHING;
+      if (since == Change::COSTS) started.start(params.inputs, team, teams);
+      if (since != Change::NOTHING) scheduler = started;
+#pragma unroll 1
+      for (bool is_known = since == Change::NOTHING;; is_known = false) {
+        if (!is_known) work = scheduler.next(params.inputs);
+        if (!produce(work)) break;
+      }
+      if (is_guess) wait(), is_guess = false;
+      else if (change == Change::NOTHING) return;
+    }
+  }
+};
 
 template <class Traits>
-__global__ void __maxnreg__(Traits::REGISTERS)
-    decode_attention(const __grid_constant__ DecodeParams<typename Traits::Splits> params) {
+__global__ void __maxnreg__(Traits::REGISTERS) decode_attention(const __grid_constant__ DecodeParams params) {
   using C = Config<Traits>;
+  constexpr int CONSUMERS = C::TEAMS * Team<C>::WARPS, THREADS = (CONSUMERS + C::TEAMS) * WARP, READY = 1 + C::TEAMS;
   static_assert(sizeof(Shared<C>) <= C::SHARED_BYTES, "the launch gives too little shared memory");
-  extern __shared__ Shared<C> decode_memory[];  // dynamic_shared's wider alignment changes the generated code
-  Shared<C>& shared = decode_memory[0];
-  const Inputs& in = params.inputs;
-  const auto plan = params.plan;  // a reference costs a plain cache's mainloop 30 instructions at 16 rows
+  Shared<C>& shared = dynamic_shared<Shared<C>>();
   const int warp = warp_id();
-  const Worker<C> worker = {warp / C::KV_WARPS, warp % C::KV_WARPS};
-  const bool is_spare = C::HAS_SPARE_WARP && warp == C::WARPS;
 
-  // Tiles of one head share a block and its L1 cache; other items are spread over the SMs. Each wave shifts the items
-  // along the workers, so that different workers take a long request's waves.
-  const u32 slots = gridDim.x * C::WORKERS;
-  const u32 slot =
-      query_tiles<C>(in.batch) > 1 ? blockIdx.x * C::WORKERS + worker.index : worker.index * gridDim.x + blockIdx.x;
-  auto item_in = [&](int wave) {
-    const u32 index = wave ? (slot + wave * ceil_div(slots, plan.waves)) % slots : slot;
-    Coordinates item = coordinates_of<C>(in, index, plan.wave_splits);
-    item.split += wave * plan.wave_splits;
-    return item;
-  };
-  // Exact splits start from the last workers, which are the ones that may be idle.
-  const u32 exact_index =
-      C::HAS_SPARE_WARP ? gridDim.x - 1 - blockIdx.x : (slots - 1 - slot) * C::KV_WARPS + worker.rank;
-  const Task<C> exact = {coordinates_of<C>(in, exact_index, max(C::EXACT_SPLITS, 1)), in};
-  const bool has_exact = is_spare == C::HAS_SPARE_WARP && exact.exists();
-
-  if constexpr (C::Format::HAS_RING)
-    if (has_exact) prefetch_exact(exact);
-  Coordinates item = item_in(0);
-  Steps guess = {};
-  if (const Task<C> task = {item, in}; !is_spare && task.exists()) guess = guess_steps(task, plan, worker, shared);
-  shared.reader.fill(in.view);
-
-  if constexpr (C::Format::HAS_RING)
-    if (has_exact) attend_to_exact(exact, params.partials);
-  if (is_spare) return;
-#pragma unroll 1
-  for (u32 waves_left = 1;;) {
-    if (const Task<C> task = {item, in}; task.exists())
-      attend_as_worker(task, guess, plan, worker, shared, params.partials);
-    if (!C::Splits::HAS_WAVES) break;
-    if (waves_left & 1) {  // each lane looks at one wave
-      pdl_wait_then_launch_merge();
-      const Task<C> later = {item_in(lane_id()), in};
-      const bool exists = lane_id() < plan.waves && later.exists();
-      waves_left |= __ballot_sync(ALL_LANES, exists && Work<C>(later, later.read_span()).is_needed(plan));
-    }
-    if (!(waves_left &= waves_left - 1)) break;
-    item = item_in(__ffs(waves_left) - 1);
-    guess = item.no_steps();
+  if (warp >= CONSUMERS) {
+    const int team = warp - CONSUMERS;
+#if HOPPER
+    if (C::Format::HAS_RING && lane_id() < 2) tma_prefetch_descriptor(params.descriptors.sides[lane_id()]);
+#endif
+    return Producer<C>(params, shared.teams[team]).run(team * gridDim.x + blockIdx.x, C::TEAMS * gridDim.x, [] {
+      named_barrier_sync_unaligned(READY, THREADS);
+      pdl_wait();
+      pdl_launch_dependents();  // in this order, because merge_partials reads the batch before its own wait
+    });
   }
+
+  const int team = warp / Team<C>::WARPS, rank = warp % Team<C>::WARPS;
+  TeamShared<C>& own = shared.teams[team];
+  for (TeamShared<C>& each : shared.teams) {
+    each.pipeline.init(C::STAGES, CONSUMERS * WARP, 1, TEAM_WARPS * Team<C>::ARRIVALS);
+    each.work_pipeline.init(WORK_STAGES, CONSUMERS * WARP, 1, Team<C>::WARPS * WARP);
+  }
+  shared.tables.fill(threadIdx.x, CONSUMERS * WARP);
+  // Rows that are not loaded would otherwise look like NaN at times, which only costs time.
+  for (int i = rank * WARP + lane_id(); C::Format::Reader::HAS_RAW_VALUES && i < sizeof(own.stages) / 16;
+       i += Team<C>::WARPS * WARP)
+    reinterpret_cast<uint4*>(own.stages)[i] = {};
+#if HOPPER
+  fence_mbarrier_init(), fence_proxy_async();
+#endif
+  named_barrier_sync_unaligned(READY, THREADS);
+  pdl_wait();
+  Team<C>(params.inputs, params.partials, own, 1 + team, rank).run(shared.tables);
 }
 
 }  // namespace metrale::attention::decode

@@ -1,126 +1,180 @@
-// Brings tiles of keys and values to shared memory. Each side has two stages, and each stage a warp that fills it. The
-// TMA brings the tiles that all of a work item's queries see, and that warp gathers the others.
-// On an H100 these loads add no time.
+// Fills the slots with each tile's keys and then its values. Each of the four warps takes 32 of the tokens. The TMA
+// brings plain rows straight there. Any other format goes through its Expander, which keeps the codes exact and leaves
+// the scales beside them, so that the sums are those of decode attention.
 #pragma once
-#include "attention/prefill/work.cuh"
-#include "ptx/cp_async.cuh"
-#include "ptx/pipeline.cuh"
+#include "attention/prefill/shared.cuh"
 
 namespace metrale::attention::prefill {
 
-constexpr int STAGES = 2;
-template <class C> using Tile = SwizzledTile<C::TILE_TOKENS, C::WIDTH>;
-using RowBits = Vector<u32, 4>;
+#if HOPPER
+template <class C> class Producer {
+  using F = typename C::Format;
+  using Expander = typename F::Expander;
+  using Loader = typename Expander::Loader;
+  const PrefillParams& params;
+  Shared<C>& shared;
+  const int rank;
+  PipelineState at;
+  u32 landed_phases = 0;
 
-// A warp takes eight rows from `first_row` on. Four lanes share one, and call visit(number, address) for its 16-byte
-// pieces in turn.
-template <int HEIGHT, int WIDTH, class Visit>
-DEVICE void for_own_pieces(SwizzledTile<HEIGHT, WIDTH>& buffer, int first_row, Visit visit) {
-  const u32 start = shared_address(&buffer) + first_row * CHUNK_BYTES;
-#pragma unroll
-  for (int first = 0; first < WIDTH / 8; first += 4)
-    if (WIDTH % 32 == 0 || first + lane_t() < WIDTH / 8)
-      visit(first + lane_t(),
-            start + swizzled_offset(lane_g(), first % 8 + lane_t()) + first / 8 * sizeof(buffer.chunks[0]));
-}
+  DEVICE int first_row() const { return rank * kv::WARP_TOKENS; }
 
-template <class Buffer, class Half>
-DEVICE void copy_row(Buffer& buffer, int first_row, const Half* source, bool exists) {
-  for_own_pieces(buffer, first_row, [&](int piece, u32 address) {
-    cp_async_16(address, reinterpret_cast<const u8*>(source + 8 * piece), 0, exists);
-  });
-}
+  DEVICE void commit() {
+    __syncwarp();
+    if (elect_one()) shared.pipeline.full[at.stage].arrive();
+    at.advance(C::SLOTS);
+  }
 
-// For a tile that the TMA cannot bring, since it may reach the exact tokens or the end.
-template <class C>
-DEVICE void gather(Tile<C>& tile, const PrefillParams<C>& params, const Work<C>& work, kv::Side side, int first_entry) {
-  using Half = typename C::Element;
-  const Inputs& in = params.inputs;
-  const Half* const dense = params.dense.row(side, work.request, 0, work.head, in.view.heads);
-  const auto exact = in.exact_rows<typename C::Format>(side, work.request, work.head, work.mask.first_new(work.span));
+  // For copies that this warp reads itself.
+  template <class Load> DEVICE void start_own(kv::Side side, Load load) {
+    load(shared.landed[rank][side]);
+    __syncwarp();
+    if (elect_one()) shared.landed[rank][side].arrive();
+  }
+  DEVICE void wait_for_own(kv::Side side) {
+    shared.landed[rank][side].wait(landed_phases >> side & 1);
+    landed_phases ^= 1 << side;
+  }
+
+  // A weight of zero does not hide a NaN or an infinity. So in a tile that some query does not see whole, such values
+  // become zeros, and their rows are noted.
+  template <class Half, bool HAS_RAW_VALUES, bool HAS_SCALES> DEVICE void zero_non_finite(Range unmasked) {
+    using Piece = Vector<u32, 4>;
+    u32 found = 0;
+    __syncwarp();
 #pragma unroll 1
-  for (int first = 0; first < C::TILE_TOKENS; first += WARP) {
-    const int left = work.entries - first_entry - first;
-    const int entry = min(first_entry + first + lane_id(), work.entries - 1);
-    const bool is_exact = C::HAS_RING && entry >= work.dense;
-    const Half* const found = is_exact ? exact.at(entry - work.repeats) : dense + u64(entry) * C::WIDTH;
+    for (int row = 0; HAS_RAW_VALUES && row < kv::WARP_TOKENS; row += 8) {
+      if (unmasked.covers(first_row() + row, 8)) continue;
+      u32 zeros[2] = {};
+      kv::for_own_pieces(shared.values(at.stage), first_row() + row, [&](int, u32 address) {
+        const Piece piece = in_shared<Piece>(address);
 #pragma unroll
-    for (int row = 0; row < WARP; row += 8) {
-      const u64 source = __shfl_sync(ALL_LANES, u64(found), row + lane_g());
-      copy_row(tile, first + row, reinterpret_cast<const Half*>(source), row + lane_g() < left);
+        for (int i = 0; i < 4; ++i) zeros[i % 2] = fma_pairs<Half>(piece.at[i], 0, zeros[i % 2]);
+      });
+      if (!(zeros[0] | zeros[1])) continue;
+      kv::for_own_pieces(shared.values(at.stage), first_row() + row,
+                         [](int, u32 address) { in_shared<Piece>(address) = {}; });
+      found |= 1u << row + lane_g();
+    }
+    if constexpr (HAS_SCALES)
+      if (float& scale = shared.scales[at.stage].of_tokens[first_row() + lane_id()]; scale * 0.f != 0.f)
+        scale = 0.f, found |= 1u << lane_id();
+    found = __reduce_or_sync(ALL_LANES, found);
+    if (lane_id() == 0) shared.non_finite[at.stage][rank] = found;
+  }
+
+  DEVICE Loader loader_of(const Work<C>& work, const kv::Sequence& sequence, int first) const {
+    return {sequence, params.descriptors.sides, first + first_row(), work.wanted};
+  }
+
+  DEVICE void load_tiles(const Work<C>& work, int pass) {
+    const kv::Sequence sequence = work.sequence(params.inputs);
+#pragma unroll 1
+    for (TileOrder<C::CHAINS> order = {work.tiles, work.first_part, work.end_chain()}; order.exists();
+         order.advance()) {
+      const Loader loader = loader_of(work, sequence, order.first_token());
+      shared.pipeline.wait_empty(at);
+      loader.load(shared.slots[at.stage], kv::KEYS, shared.pipeline.full[at.stage], false, first_row());
+      commit();
+      const auto load_values = [&](Mbarrier& full) {
+        loader.load(shared.values(at.stage), kv::VALUES, full, false, first_row(), pass * C::Values::CHUNKS);
+      };
+      shared.pipeline.wait_empty(at);
+      if (const Range unmasked = work.unmasked.shifted(-order.first_token()); unmasked.covers(0, TILE_TOKENS)) {
+        load_values(shared.pipeline.full[at.stage]);
+      } else {
+        start_own(kv::VALUES, load_values);
+        wait_for_own(kv::VALUES);
+        zero_non_finite<typename F::Element, true, false>(unmasked);
+        fence_proxy_async();
+      }
+      commit();
     }
   }
-  cp_async_wait_all();
-}
 
-// A weight of zero does not hide a NaN or an infinity. So such values become zeros, unless every query sees them, and
-// their rows are noted.
-template <class C>
-DEVICE void zero_non_finite(Tile<C>& values, const Work<C>& work, int first_entry, RowBits& non_finite) {
-  using Piece = Vector<u32, 4>;
-  if (lane_id() == 0) non_finite = {};
-  __syncwarp();
-  const int end = min(work.entries - first_entry, C::TILE_TOKENS);
+  // A side's stored bytes for the next tile are on their way while the other side is expanded.
+  DEVICE void expand_tiles(const Work<C>& work) {
+    const auto fetch = [&](const Loader& loader, kv::Side side) {
+      start_own(side, [&](Mbarrier& landed) { loader.load(shared.expander.stored[rank][side], side, landed); });
+    };
+    TileOrder<C::CHAINS> next = {work.tiles, work.first_part, work.end_chain()};
 #pragma unroll 1
-  for (int first = max(work.unmasked - first_entry, 0) / 8 * 8; first < end; first += 8) {
-    u32 zeros[4] = {};
-    for_own_pieces(values, first, [&](int, u32 address) {
-      const Piece piece = in_shared<Piece>(address);
+    for (int first = -1; first >= 0 || next.exists();) {
+      const kv::Sequence sequence = work.sequence(params.inputs);
+      const Loader loader = loader_of(work, sequence, next.first_token());
 #pragma unroll
-      for (int i = 0; i < 4; ++i) zeros[i] = fma_pairs<typename C::Element>(piece.at[i], 0, zeros[i]);
-    });
-    if (!(zeros[0] | zeros[1] | zeros[2] | zeros[3])) continue;
-    for_own_pieces(values, first, [](int, u32 address) { in_shared<Piece>(address) = {}; });
-    atomicOr(&non_finite.at[first / WARP], 1u << first % WARP + lane_g());
-  }
-}
-
-#if HOPPER
-// Tiles are numbered through all of a block's work items.
-template <class C> struct Tiles {
-  Tile<C> buffers[2][STAGES];
-  RowBits non_finite[STAGES];
-  FixedPipeline<STAGES> pipelines[2];
-
-  DEVICE const Tile<C>& consumer_wait(kv::Side side, u32 number) {
-    pipelines[side].consumer_wait(number);
-    return buffers[side][number % STAGES];
-  }
-
-  DEVICE void release(kv::Side side, u32 number) {
-    __syncwarp();
-    if (elect_one()) pipelines[side].consumer_release(number);
-  }
-
-  DEVICE void produce(const PrefillParams<C>& params, TileScheduler scheduler, kv::Side side, int stage) {
-    Tile<C>& buffer = buffers[side][stage];
-    Mbarrier& full = pipelines[side].full[stage];
-#pragma unroll 1
-    for (u32 wave = 0, taken = 0;; ++wave) {
-      const Coordinates<C> item = scheduler.item(params, wave);
-      if (!item.exists(params)) return;
-      const Work<C> work(params, item);
-#pragma unroll 1
-      for (int tile = (stage - taken) % STAGES; tile < work.tiles; tile += STAGES) {
-        const int first = work.first_entry(tile);
-        const int plane = params.inputs.view.head_index(work.request - params.dense.first_request, work.head);
-        pipelines[side].producer_acquire(taken + tile);
-        if (work.is_masked(tile)) {
-          gather(buffer, params, work, side, first);
-          if (side == kv::VALUES) zero_non_finite(buffer, work, first, non_finite[stage]);
+      for (int side = kv::KEYS; side <= kv::VALUES; ++side) {
+        if (first >= 0) {
+          wait_for_own(kv::Side(side));
+          shared.pipeline.wait_empty(at);
+          Expander::expand(shared.expander, rank, kv::Side(side), shared.slots[at.stage], at.stage,
+                           shared.scales[at.stage], sequence, params.inputs.factor);
+          if (const Range unmasked = work.unmasked.shifted(-first); side && !unmasked.covers(0, TILE_TOKENS))
+            zero_non_finite<BF16, F::Reader::HAS_RAW_VALUES, true>(unmasked);
           fence_proxy_async();
-          __syncwarp();
-          if (elect_one()) full.arrive();
-        } else if (elect_one()) {
-          full.arrive_expect_tx(sizeof(Tile<C>));
-#pragma unroll
-          for (int chunk = 0; chunk < Tile<C>::CHUNKS; ++chunk) {
-            const int3 corner = {chunk * CHUNK_BYTES / 2, first, plane};
-            tma_load(shared_address(buffer.chunks[chunk]), params.descriptors[side], corner, full);
-          }
+          commit();
         }
+        if (next.exists()) fetch(loader, kv::Side(side));
       }
-      taken += work.tiles;
+      first = next.first_token();
+      if (next.exists()) next.advance();
+    }
+  }
+
+  // The values' columns are put in the order that the rotated sums come back in.
+  DEVICE void gather_exact(const Work<C>& work) {
+    const Inputs& in = params.inputs;
+    const kv::Sequence sequence = work.sequence(in);
+#pragma unroll 1
+    for (int tile = 0; tile < work.exact_tiles(); ++tile) {
+      const Range first = work.visible_to(in, work.first_row_of_exact(tile));
+      const Range seen = {first.begin, work.visible_to(in, work.first_row_of_exact(tile + 1) - 1).end};
+      const kv::ExactLoader<F> loader = {
+          {sequence}, params.descriptors.sides, {seen, first.end}, in.shortest(work.request)};
+#pragma unroll 1
+      for (int side = kv::KEYS; side <= kv::VALUES; ++side) {
+        shared.pipeline.wait_empty(at);
+        if (side == kv::KEYS) loader.template gather<kv::IN_ORDER>(shared.slots[at.stage], kv::KEYS, first_row());
+        else loader.template gather<F::RUN>(shared.slots[at.stage], kv::VALUES, first_row());
+        cp_async_wait_all();
+        if (!loader.is_served()) {
+          __syncwarp();
+          kv::fill_rows_with_nan(shared.slots[at.stage], first_row(), kv::WARP_TOKENS);
+        }
+        if (side == kv::VALUES) zero_non_finite<typename F::Element, true, false>({});
+        fence_proxy_async();
+        commit();
+      }
+    }
+  }
+
+ public:
+  DEVICE Producer(const PrefillParams& params, Shared<C>& shared, int rank)
+      : params(params), shared(shared), rank(rank) {}
+
+  // The first warp also finds the work, one item ahead.
+  DEVICE void run(u32 block, u32 blocks) {
+    if (rank == 0) shared.schedulers[lane_id()] = {params.inputs, block, params.teams};
+#pragma unroll 1
+    for (u32 wave = 0;; ++wave) {
+      if (rank == 0) {
+        Scheduler<C> scheduler = shared.schedulers[lane_id()];
+        const Work<C> found = scheduler.next(params.inputs, block, blocks);
+        shared.schedulers[lane_id()] = scheduler;
+        shared.work_pipeline.producer_acquire(wave);
+        if (elect_one()) shared.works[wave % WORK_STAGES] = found, shared.work_pipeline.producer_commit(wave);
+      }
+      if (!wave) continue;
+      const Work<C>& work = shared.wait_for_work(wave - 1);
+      if (!uniform(work.rows)) return;
+      if constexpr (Expander::EXPANDS) {
+        expand_tiles(work);
+      } else {
+#pragma unroll 1
+        for (int pass = 0; pass < C::PASSES; ++pass) load_tiles(work, pass);
+      }
+      if constexpr (F::HAS_RING) gather_exact(work);
+      shared.work_pipeline.consumer_release(wave - 1);
     }
   }
 };

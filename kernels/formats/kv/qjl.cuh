@@ -1,4 +1,5 @@
-// The KV format of TurboQuant's paper, with QJL's estimate of a key's residual. It keeps no token exact.
+// The KV format of TurboQuant's paper, with QJL's estimate of a key's residual. It keeps no token exact. Its regions
+// (turboquant/qjl.cuh) are whole requests, so only a cache has it.
 //
 // Traits: Element, WIDTH, and the constants of turboquant/qjl.cuh. For the tensor core, MAGNITUDES are integers in the
 // ratio of the centroids. LEVEL_GAIN takes one, rotated back, to its centroid, and SIGN_GAIN does the like for the
@@ -10,66 +11,78 @@
 
 namespace metrale::kv {
 
-// Each block takes 8 tokens. Its even warps take their keys, and its odd ones their values.
+// A block's even warps take keys, and its odd ones values.
 template <class F> struct QjlEncoder {
   using Shared = NoTables;
 
-  static DEVICE void append(const View& view, const NewTokens& tokens, CodecTask task, Span span, bool, const Shared&) {
+  static DEVICE void append(const Sequence& of, Turn turn, const Shared&) {
     const Side side = Side(warp_id() % 2);
-    const turboquant::Regions<F> regions(view, side, task.request, task.head);
-    const auto* rows = tokens.first_row<F>(side, task.request, task.head, view.heads);
-    const int end = min((task.block + 1) * 8, span.length - span.before);
-    for (int token = task.block * 8 + warp_id() / 2; token < end; token += CODEC_WARPS / 2) {
-      const auto* row = rows + i64(token) * view.heads * F::WIDTH;
-      regions.encode(view, side, span.before + token, turboquant::Spread<F::WIDTH>::load(row));
-    }
+    const turboquant::Regions<F> regions(of, side);
+    for (int at = of.request.before() + 2 * turn.block + warp_id() / 2; at < of.request.length; at += 2 * turn.blocks)
+      regions.encode(of.view, side, at, turboquant::Spread<F::WIDTH>::load(of.new_row<F>(side, at)));
   }
 };
 
 template <class F> struct QjlDecoder {
   using Shared = NoTables;
 
-  template <class Float>
-  static DEVICE void dequantize(const View& view, const DenseRows<Float>& dense, CodecTask task, Side side, int pair,
-                                int length, const Shared&) {
-    const turboquant::Regions<F> regions(view, side, task.request, task.head);
-    for (int position = 2 * task.block + pair; position < length; position += 2 * task.blocks) {
-      const auto x = regions.decode(view, side, position);
-      Float* const row = dense.row(side, task.request, position, task.head, view.heads);
+  static DEVICE void dequantize(const Sequence& of, const Decoded& to, Turn turn, Side side, int pair, const Shared&) {
+    const turboquant::Regions<F> regions(of, side);
+    for (int position = 2 * turn.block + pair; position < of.request.length; position += 2 * turn.blocks) {
+      const auto x = regions.decode(of.view, side, position);
 #pragma unroll
       for (int i = 0; i < F::WIDTH / WARP; ++i)
-        if (const int column = i * WARP + lane_id(); column < dense.columns)
-          row[column] = round_to<Float>(dense.in_range(x.at[i]));
+        if (const int column = i * WARP + lane_id(); column < to.columns) to.row(of, side, position)[column] = x.at[i];
     }
   }
 };
 
-template <class C> struct QjlWorkerShared { RotatedQueries<C> queries, sign_queries; };
-
-// Reads 32 tokens a step.
-template <class C> class QjlReader : public RotatedReader<C, QjlWorkerShared<C>> {
- public:
-  using typename QjlReader::RotatedReader::Shared, QjlReader::RotatedReader::TILES;
-
- private:
-  using F = typename C::Format;
+// The first product is with a key's levels, and the second with its signs.
+template <class F> struct QjlReader : RotatedReader<F> {
+  using Base = RotatedReader<F>;
+  using Base::Base, Base::OWN_SLICES, Base::OWN_QUADS;
   using Regions = turboquant::Regions<F>;
-  using Worker = attention::Worker<C>;
-  static constexpr int SETS = C::SETS, SLICES = F::SLICES, STEP_TOKENS = TILES * MMA_ROWS;
-  static constexpr int CODE_WORDS = Regions::CODE_WORDS, SIGN_WORDS = Regions::SIGN_WORDS;
-  const typename C::Work& work;
-  const turboquant::Levels<F> levels;
-  QjlWorkerShared<C>& shared;
-  const Regions key_regions, value_regions;
-  Row<F> queries[SETS], sign_queries[SETS];
-  // Lane t has a quarter of the keys g and g + 8 of each tile, and lane g an eighth of four values.
-  Bytes<CODE_WORDS> key_codes[TILES][2];
-  Bytes<SIGN_WORDS> key_signs[TILES][2];
-  Bytes<CODE_WORDS / 2> value_codes[TILES][4];
-  const u32 own_lane = opaque(lane_id());  // the compiler would otherwise read it again for each load
-  const u32* line = nullptr;  // that this lane prefetches
-  int line_step = 0;
-  u32 key_norms[TILES][2], value_norms[TILES][2];
+  static constexpr int PRODUCTS = 2, CODE_WORDS = Regions::CODE_WORDS, SIGN_WORDS = Regions::SIGN_WORDS;
+
+  struct alignas(16) Stage {
+    u32 codes[2][TILE_TOKENS][CODE_WORDS], signs[TILE_TOKENS][SIGN_WORDS], norms[2][TILE_TOKENS];
+  };
+
+  struct Loader {
+    const Regions sides[2];
+    const i64 first;
+    const int tokens;
+
+    DEVICE Loader(const Sequence& of, const TmaDescriptor (&)[2], int first, Range wanted)
+        : sides{{of, KEYS}, {of, VALUES}}, first(first), tokens(min(wanted.end - first, TILE_TOKENS)) {}
+
+    DEVICE void prefetch(Side) const {
+      const auto of = [&](const u32* region, int words) {
+        prefetch_range(region + first * words, tokens * words / 4 * 16);
+      };
+      if (tokens < 4 || !elect_one()) return;
+      for (const Regions& side : sides) of(side.codes, CODE_WORDS), of(side.norms, 1);
+      of(sides[KEYS].signs, SIGN_WORDS);
+    }
+
+    // A region is only as aligned as one token's words.
+    template <int WORDS> DEVICE void copy(void* target, const u32* region) const {
+      constexpr int PIECE = WORDS < 4 ? 4 * WORDS : 16;
+      const u32 destination = shared_address(target) + lane_id() * PIECE;
+      const u8* const source = reinterpret_cast<const u8*>(region + first * WORDS) + lane_id() * PIECE;
+#pragma unroll
+      for (int byte = 0; byte < 4 * WORDS * TILE_TOKENS; byte += WARP * PIECE)
+        if (byte + lane_id() * PIECE < 4 * WORDS * tokens) cp_async<PIECE>(destination + byte, source + byte);
+    }
+
+    DEVICE void load(Stage& stage, Side, Mbarrier& full, bool) const {
+#pragma unroll
+      for (int side = KEYS; side <= VALUES; ++side)
+        copy<CODE_WORDS>(stage.codes[side], sides[side].codes), copy<1>(stage.norms[side], sides[side].norms);
+      copy<SIGN_WORDS>(stage.signs, sides[KEYS].signs);
+      cp_async_mbarrier_hold(full);
+    }
+  };
 
   // The even or the odd fields of a and b, in turns.
   template <int FIELD_BITS> static DEVICE u32 interleave(u32 a, u32 b, bool odd) {
@@ -84,121 +97,78 @@ template <class C> class QjlReader : public RotatedReader<C, QjlWorkerShared<C>>
     return and_xor(apart * (1 << 15 - index % 16), 0x80008000, 0xBF80BF80);
   }
 
- public:
-  DEVICE QjlReader(const typename C::Work& work, Shared& block, const Worker& worker)
-      : work(work), levels(block.table), shared(block.workers[worker.index]),
-        key_regions(work.in.view, KEYS, work.request, work.head),
-        value_regions(work.in.view, VALUES, work.request, work.head) {
-    // A step has as many cache lines of a region as a token has words there. Each line gets a lane to prefetch it.
-    int lane = lane_id();
-    auto assign = [&](const u32* region, int words) {
-      if (lane >= 0 && lane < words) line = region + lane * STEP_TOKENS, line_step = words * STEP_TOKENS;
-      lane -= words;
-    };
-    assign(key_regions.norms, 1), assign(value_regions.norms, 1), assign(key_regions.signs, SIGN_WORDS);
-    assign(key_regions.codes, CODE_WORDS), assign(value_regions.codes, CODE_WORDS);
-  }
-
-  static DEVICE int position(int step, int token) { return step * STEP_TOKENS + token; }
-  static DEVICE bool is_visible(int step, int token, Visible seen) { return seen.contains(position(step, token)); }
-  static DEVICE Steps unmasked(Visible first, Visible) { return {0, first.end / STEP_TOKENS}; }
-
-  DEVICE void prefetch(int step) const {
-    if (line_step) prefetch_line(line + i64(step) * line_step);
-  }
-
-  DEVICE void load_keys(int step) {
-    const i64 first = position(step, own_lane / 4);
-    const u8* codes = reinterpret_cast<const u8*>(key_regions.codes + first * CODE_WORDS) + own_lane % 4 * CODE_WORDS;
-    const u8* bits = reinterpret_cast<const u8*>(key_regions.signs + first * SIGN_WORDS) + own_lane % 4 * SIGN_WORDS;
-#pragma unroll
-    for (int i = 0; i < 2 * TILES; ++i) {
-      key_codes[i / 2][i % 2] = Bytes<CODE_WORDS>::load(codes + 8 * i * CODE_WORDS * 4);
-      key_signs[i / 2][i % 2] = Bytes<SIGN_WORDS>::load(bits + 8 * i * SIGN_WORDS * 4);
-      key_norms[i / 2][i % 2] = key_regions.norms[first + 8 * i];
-      value_norms[i / 2][i % 2] = value_regions.norms[first + 8 * i];
-    }
-  }
-
-  DEVICE void load_values(int step) {
-    const i64 first = position(step, 2 * (own_lane % 4));
-    const u8* codes = reinterpret_cast<const u8*>(value_regions.codes + first * CODE_WORDS) +
-                      own_lane / 4 * CODE_WORDS / 2;
-#pragma unroll
-    for (int i = 0; i < 4 * TILES; ++i)
-      value_codes[i / 4][i % 4] = Bytes<CODE_WORDS / 2>::load(codes + (i / 2 * 8 + i % 2) * CODE_WORDS * 4);
-  }
-
-  DEVICE void prepare_query(int row, const Shared& block) const {
-    BF16* const once = shared.queries.rows[row];
-    turboquant::rotate_query<F>(once, work.query(row), block.signs.bits[0], work.in.factor * F::LEVEL_GAIN);
+  template <class Queries>
+  static DEVICE void prepare_query(Queries* queries, int row, const typename F::Element* query, const u8*,
+                                   const View& view, float factor) {
+    const auto once = [&](int dimension) -> BF16& { return queries[0].template at<F::RUN, BF16>(row, dimension); };
+    const auto twice = [&](int dimension) -> BF16& { return queries[1].template at<F::RUN, BF16>(row, dimension); };
+    turboquant::rotate_query<F>([&](int at) { return to_float(query[at]); }, view.sign_bits[0], factor * F::LEVEL_GAIN,
+                                once);
     __syncwarp();
-    turboquant::rotate_query<F>(shared.sign_queries.rows[row], once, block.signs.bits[1], F::SIGN_GAIN);
+    turboquant::rotate_query<F>([&](int at) { return to_float(once(at)); }, view.sign_bits[1], F::SIGN_GAIN, twice);
   }
 
-  DEVICE void prefetch_start(const Worker&, Steps) const {}
-  DEVICE void prepare(const Worker&, Steps) {}
-
-  DEVICE void start(const Worker& worker) {
-    worker.sync();
-    shared.queries.get(queries), shared.sign_queries.get(sign_queries);
+  // Lane t has a quarter of the keys g and g + 8.
+  template <int WORDS> DEVICE Bytes<WORDS> quarter_of(const u32 (&keys)[TILE_TOKENS][WORDS], int step, int half) const {
+    const int token = this->rank * WARP_TOKENS + step * MMA_ROWS + 8 * half;
+    return Bytes<WORDS>::load(reinterpret_cast<const u8*>(keys[token]) + lane_id() * WORDS);
   }
 
-  DEVICE void score(float (&scores)[TILES][SETS][4]) {
-    float residuals[TILES][SETS][4] = {};
+  DEVICE void load_keys(Operands (&a)[2], const Stage& stage, int pair, int product) const {
 #pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice)
+    for (int i = 0; i < 2 * WARP_STEPS; ++i) {
+      const int slice = 2 * pair + i / 2, step = i % 2;
+      const auto codes = [&](int half) { return quarter_of(stage.codes[KEYS], step, half).at[slice / 4]; };
 #pragma unroll
-      for (int tile = 0; tile < TILES; ++tile) {
-        const u32 upper = key_codes[tile][0].at[slice / 4], lower = key_codes[tile][1].at[slice / 4];
-        u32 operand[4], sign_operand[4];
+      for (int half = 0; half < 2 && product == 0; ++half)
+        this->levels.look_up_half(a[i / 2][step], half, interleave<4>(codes(0), codes(1), half), slice % 4);
 #pragma unroll
-        for (int half = 0; half < 2; ++half)
-          levels.look_up_half(operand, half, interleave<4>(upper, lower, half), slice % 4);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sign_operand[i] = sign_pair(key_signs[tile][i % 2], 4 * slice + i / 2 * 2);
-#pragma unroll
-        for (int set = 0; set < SETS; ++set) {
-          mma<BF16>(scores[tile][set], operand, queries[set].low(slice), queries[set].high(slice));
-          mma<BF16>(residuals[tile][set], sign_operand, sign_queries[set].low(slice), sign_queries[set].high(slice));
-        }
-      }
-#pragma unroll
-    for (int i = 0; i < 2 * TILES; ++i) {
-      const int tile = i / 2, half = i % 2;
-      const float norm = turboquant::norm_in(key_norms[tile][half]);
-      const float residual_norm = turboquant::residual_norm_in(key_norms[tile][half]);
-#pragma unroll
-      for (int query = 0; query < 2 * SETS; ++query) {
-        float& score = scores[tile][query / 2][2 * half + query % 2];
-        score = fmaf(residuals[tile][query / 2][2 * half + query % 2], residual_norm, score) * norm;
-      }
-      this->value_scales[tile][half] = turboquant::norm_in(value_norms[tile][half]) * F::LEVEL_GAIN;
+      for (int j = 0; j < 4 && product == 1; ++j)
+        a[i / 2][step][j] = sign_pair(quarter_of(stage.signs, step, j % 2), 4 * slice + j / 2 * 2);
     }
   }
 
-  DEVICE void value_operand(u32 (&operand)[4], int tile, int slice) const {
+  // Lane g has a byte of each value: four neighbouring dimensions, which two slices share in turns.
+  DEVICE void load_values(Operands (&a)[OWN_SLICES], const Stage& stage, int quarter) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const u32 even = value_codes[tile][2 * half].at[slice / 8], odd = value_codes[tile][2 * half + 1].at[slice / 8];
-      levels.look_up_half(operand, half, interleave<2>(even, odd, slice % 2), slice % 8 / 2);
+    for (int own = 0; own < OWN_QUADS; ++own) {
+      const auto of_tokens = [&](int odd) {  // a byte for each eight
+        const u8* const first =
+            reinterpret_cast<const u8*>(stage.codes[VALUES][quarter * WARP_TOKENS + 2 * lane_t() + odd]);
+        const auto of = [&](int eight) -> u32 {
+          return first[8 * eight * 4 * CODE_WORDS + 8 * this->own_quad(own) + lane_g()];
+        };
+        return of(0) + (of(1) << 8) + (of(2) << 16) + (of(3) << 24);
+      };
+      const u32 even = of_tokens(0), odd = of_tokens(1);
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        this->levels.look_up_half(a[2 * own + i / 4][i / 2 % 2], i % 2, interleave<2>(even, odd, i / 4), i % 4);
     }
   }
 
-  // Two slices have four neighbouring dimensions, in turns.
-  static DEVICE void store_sums(const u32 (&sums)[2 * SLICES], float* row) {
+  static DEVICE int dimension(int slice, int half) { return slice / 2 * 32 + 4 * lane_g() + 2 * half + slice % 2; }
+  static DEVICE float second_scale(const Stage& stage, int token) {
+    return turboquant::residual_norm_in(stage.norms[KEYS][token]);
+  }
+
+  DEVICE TokenScales scales(const Stage& stage, float) const {
+    TokenScales found;
 #pragma unroll
-    for (int i = 0; i < 2 * SLICES; i += 4)
-      *reinterpret_cast<uint4*>(row + lane_g() * 2 * SLICES + i) = {sums[i], sums[i + 2], sums[i + 1], sums[i + 3]};
+    for (int i = 0; i < 4; ++i) {
+      found.keys[i] = turboquant::norm_in(stage.norms[KEYS][softmax_token(i)]);
+      found.values[i] = turboquant::norm_in(stage.norms[VALUES][softmax_token(i)]) * F::LEVEL_GAIN;
+    }
+    return found;
   }
 };
 
-template <class Traits> struct QjlFormat : RowShape<Traits> {
-  static constexpr bool HAS_RING = false;
-  static constexpr int RUN = Traits::WIDTH / 4, BITS = 2, ROTATIONS = 2;
+template <class Traits> struct QjlFormat : FormatDefaults<Traits> {
+  static constexpr bool IS_ROTATED = true;
+  static constexpr int RUN = Traits::WIDTH / 4, BITS = 2;
   using Encoder = QjlEncoder<QjlFormat>;
   using Decoder = QjlDecoder<QjlFormat>;
-  template <class Config> using Reader = QjlReader<Config>;
+  using Reader = QjlReader<QjlFormat>;
 
   static DEVICE int rotated_dimension(int slice, int k) { return 16 * slice + k; }
 };

@@ -1,16 +1,9 @@
 // Which rows of a pool a query attends to: a window, the top k, or all of its block table's.
 #pragma once
+#include "common/divisor.cuh"
 #include "fp8kv/pool.cuh"
 
 namespace metrale::fp8kv {
-
-// Divides numbers below 2^31 in two instructions, where the compiler's thirty would delay the first loads.
-struct FastDivisor {
-  u32 value, multiplier, shift;
-
-  DEVICE u32 quotient(u32 number) const { return u64(number) * multiplier >> shift; }
-  DEVICE u32 remainder(u32 number) const { return number - quotient(number) * value; }
-};
 
 // An integer whose load has been issued. Nothing waits for it until `value`.
 struct PendingInt {

@@ -5,26 +5,14 @@
 
 namespace metrale::fp8kv {
 
-// Sixteen neighbouring dimensions of a row: two pieces, or zeros where the row has ended.
-template <class Piece> struct alignas(16) TwoPieces {
-  Piece at[2];
-
-  template <int COUNT, bool IS_ALIGNED> DEVICE void load(const Span<Piece, COUNT, IS_ALIGNED>& span, int first) {
-    constexpr int PIECES = ceil_div(COUNT, PIECE);
-    if constexpr (IS_ALIGNED && COUNT % 64 == 0) {
-      *this = reinterpret_cast<const TwoPieces*>(span.start)[first / 2];
-    } else {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) at[i] = first + i < PIECES ? span.load(first + i) : Piece{};
-    }
-  }
-};
+template <class Piece> struct alignas(16) TwoPieces { Piece at[2]; };
 
 // A unit is 16 bytes. Zeros fill the last slice of the codes and of the RoPE values.
-template <class Format> struct StoredTile {
+// PADDING units after each row spread a kernel's loads over the banks.
+template <class Format, int PADDING = 0> struct StoredTile {
   static constexpr int CODE_UNITS = 4 * Format::CODE_SLICES, ROPE_UNITS = 8 * Format::ROPE_SLICES;
   static constexpr int SCALE_WORDS = Format::IS_UE8M0 ? ceil_div(Format::CODE_SLICES, 4) : 1;
-  Vector<u32, 4> units[TILE_ROWS][CODE_UNITS + ROPE_UNITS];
+  Vector<u32, 4> units[TILE_ROWS][CODE_UNITS + ROPE_UNITS + PADDING];
   u32 scales[TILE_ROWS][SCALE_WORDS];
   alignas(4) bool is_valid[TILE_ROWS];
 
@@ -45,17 +33,19 @@ DEVICE void copy_unit(void* destination, const Span<Piece, COUNT, IS_ALIGNED>& s
   }
 }
 
-// The same for a row's float, or for four of its UE8M0 bytes.
-template <class Format> DEVICE void copy_scales(u32& destination, const Scales<Format>& scales, int word) {
-  if constexpr (Format::IS_ALIGNED) {
-    cp_async_4(shared_address(&destination), scales.start + 4 * word);
-  } else {
-    u32 bytes = 0;
+// A row's float, or four of its UE8M0 bytes.
+template <class Format> DEVICE u32 load_scales(const Scales<Format>& scales, int word) {
+  if constexpr (Format::IS_ALIGNED) return reinterpret_cast<const u32*>(scales.start)[word];
+  u32 bytes = 0;
 #pragma unroll
-    for (int i = 0; i < (Format::IS_UE8M0 ? 4 : 1); ++i)
-      bytes |= scales.load(min((4 * word + i) * SLICE, Format::CODE_DIMS - 1) / PIECE) << 8 * i;
-    destination = bytes;
-  }
+  for (int i = 0; i < (Format::IS_UE8M0 ? 4 : 1); ++i)
+    bytes |= scales.load(min((4 * word + i) * SLICE, Format::CODE_DIMS - 1) / PIECE) << 8 * i;
+  return bytes;
+}
+
+template <class Format> DEVICE void copy_scales(u32& destination, const Scales<Format>& scales, int word) {
+  if constexpr (Format::IS_ALIGNED) cp_async<4>(shared_address(&destination), scales.start + 4 * word);
+  else destination = load_scales(scales, word);
 }
 
 // Never written. A missing row is read with these scales, which makes NaN of its query's result.
@@ -67,33 +57,36 @@ template <class Traits, int WARPS> class TileLoader {
   using Format = typename Traits::Format;
   using Stored = StoredTile<Format>;
   static_assert(Stored::SCALE_WORDS * 4 <= sizeof(nan_scales), "a row has more scales");
-  static constexpr int ROWS = ceil_div(TILE_ROWS, WARPS), LANES = WARP / ROWS;
-  const int first_row, own = min(lane_id() / LANES, ROWS - 1), part = lane_id() - own * LANES;
-  Place found;
+  static constexpr int ROWS = TILE_ROWS / WARPS, LANES = WARP / ROWS;
+  const int first_row, own = lane_id() / LANES, part = lane_id() % LANES;
+  const u32 first_tile, stride;
+  Place found[1];
 
  public:
-  DEVICE TileLoader(int warp) : first_row(warp * ROWS) {}
+  DEVICE TileLoader(int warp, u32 first_tile = 0, u32 stride = 1)
+      : first_row(warp * ROWS), first_tile(first_tile), stride(stride) {}
 
-  // For each tile in turn, before `load`.
-  DEVICE void find(const RowLocator<Traits>& locator, u32 tile) {
-    if (tile % LANES == 0) found = locator.find(tile + part, first_row + own);
+  DEVICE u32 tile(u32 turn) const { return first_tile + turn * stride; }
+
+  // For each turn in order, before `load`.
+  DEVICE void find(const RowLocator<Traits>& locator, u32 turn) {
+    if (turn % LANES == 0) locator.find(found, tile(turn + part), first_row + own);
   }
 
-  DEVICE void load(Stored& stored, const Task<Traits>& task, u32 tile) const {
-    const int finder = own * LANES + tile % LANES, number = first_row + own;
-    const Place place = {__shfl_sync(ALL_LANES, found.block, finder), __shfl_sync(ALL_LANES, found.entry, finder)};
-    Row<Format> row = task.pool(tile).template row_or_zeros<Format>(place);
+  template <int PADDING>
+  DEVICE void load(StoredTile<Format, PADDING>& stored, const Task<Traits>& task, u32 turn) const {
+    const int finder = own * LANES + turn % LANES, number = first_row + own;
+    const Place place = {__shfl_sync(ALL_LANES, found->block, finder), __shfl_sync(ALL_LANES, found->entry, finder)};
+    Row<Format> row = task.pool(tile(turn)).template row_or_zeros<Format>(place);
     if (place.is_missing()) row.scales.start = reinterpret_cast<u8*>(nan_scales);
     decltype(row.codes) codes[ROWS];
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) codes[i] = in_lane<Format>(row.codes, i * LANES);
 #pragma unroll
     for (int i = 0; i < ROWS; ++i)
-      if (TILE_ROWS % WARPS == 0 || first_row + i < TILE_ROWS)
-        for_share<Stored::CODE_UNITS, WARP>(lane_id(), [&](int unit) {
-          copy_unit(&stored.units[first_row + i][unit], codes[i], 2 * unit);
-        });
-    if (TILE_ROWS % WARPS && (number >= TILE_ROWS || part >= LANES)) return;
+      for_share<Stored::CODE_UNITS, WARP>(lane_id(), [&](int unit) {
+        copy_unit(&stored.units[first_row + i][unit], codes[i], 2 * unit);
+      });
     for_share<Stored::ROPE_UNITS, LANES>(part, [&](int unit) {
       copy_unit(&stored.units[number][Stored::CODE_UNITS + unit], row.rope, unit);
     });

@@ -1,16 +1,12 @@
 // Attention over the FP8 cache for 64 heads a block, with wgmma, on rows of 448 codes and 64 RoPE values.
 //
 // Shapes: queries and outputs [query][head][512]. A row, in a Traits::Format, is the key and the value of every head.
-// Grid: a cluster of CLUSTER_SPLITS blocks for each 64 heads of a query. They take the tiles of 32 rows in turn.
+// Grid: a block for each 64 heads of a query, which takes all its tiles of 32 rows.
 // Warps: five warpgroups pass the tiles along. LOAD copies a tile to shared memory, DEQUANTIZE makes it BF16, and QK
 // multiplies the queries by it and makes the scores weights. Two PV warpgroups each add it to half of the sums.
-// Barriers: a pipeline each for stored tiles, decoded tiles and weights, the queries' mbarrier, and the cluster's.
-//
-// Warps that both load rows and dequantise them took 1.5 to 2 us a tile on an H100. Now no one role sets the pace: of
-// 112 us, dropping most of QK saves 19, half of PV 9, most dequantising 4 and the copies 4. Overlapping a tile's
-// softmax with the next one's QK saves nothing.
+// Barriers: a pipeline each for stored tiles, decoded tiles and weights, the queries' mbarrier, and the block's.
 #pragma once
-#include "fp8kv/attention/cluster_merge.cuh"
+#include "fp8kv/attention/epilogue.cuh"
 #include "fp8kv/attention/tile_loader.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/pdl.cuh"
@@ -25,10 +21,11 @@ template <class Traits> struct WgmmaAttention {
   enum Role { LOAD, DEQUANTIZE, QK, PV, ROLES = PV + 2 };
   static constexpr int HEADS = Traits::HEADS, HEAD_DIMS = Format::HEAD_DIMS, CODE_SLICES = Format::CODE_SLICES;
   static constexpr int THREADS = ROLES * WARPGROUP_THREADS, CHUNKS = HEAD_DIMS / SLICE, STEPS = TILE_ROWS / MMA_DEPTH;
+  static constexpr int RANGE_STEPS = RANGE_DIMS / MMA_DEPTH;
   // A wider wgmma needs more registers than a warp starts with.
   static constexpr int QUARTER = HEAD_DIMS / 4 / MMA_COLUMNS;
   static constexpr int STAGES = Traits::STAGES, DECODED_STAGES = 3, WEIGHT_STAGES = 2;
-  static_assert(CODE_SLICES == 7 && HEAD_DIMS == 512 && HEADS == 64 && Traits::BLOCK_SPLITS == 1);
+  static_assert(CODE_SLICES == 7 && HEAD_DIMS == 512 && HEADS == 64);
 
   // A QK thread's registers, for the two PV threads that have its place in their warpgroups.
   struct Weights {
@@ -51,7 +48,7 @@ template <class Traits> struct WgmmaAttention {
   struct Shared {
     union {
       Buffers buffers;
-      ClusterPartials<Traits, 8> partials;
+      StagedSums<HEADS, HEAD_DIMS> sums;
     };
     Epilogue<Traits> epilogue;
     u32 valid[DECODED_STAGES];  // a bit for each row of a tile
@@ -117,18 +114,29 @@ template <class Traits> struct WgmmaAttention {
 #pragma unroll 1
     for (u32 tile = 0; tile < tiles; ++tile) {
       const auto& keys = shared.buffers.decoded[tile % DECODED_STAGES];
-      float products[TILE_ROWS / MMA_COLUMNS][4];
+      // With an uninitialised array for each pair, the compiler has been seen to drop the first pair's products.
+      float products[TILE_ROWS / MMA_COLUMNS][4], sums[2][TILE_ROWS / MMA_COLUMNS][4];
       shared.decoded.consumer_wait(tile);
-      wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < 4 * CHUNKS; ++step) {
-        wgmma_ss<BF16>(products, shared.buffers.queries.step(step), keys.step(step), step > 0);
-        if (step == 2 * CHUNKS && tile > 0) shared.weights.producer_commit(tile - 1);
+      for (int pair = 0; pair < 2; ++pair) {  // of ranges; there are not registers for all four at once
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < 2 * RANGE_STEPS; ++i) {
+          const int step = (2 * pair + i % 2) * RANGE_STEPS + i / 2;
+          wgmma_ss<BF16>(sums[i % 2], shared.buffers.queries.step(step), keys.step(step), i >= 2);
+          if (pair == 1 && i == 0 && tile > 0) shared.weights.producer_commit(tile - 1);
+        }
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin(sums);
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          const float both = sums[0][i / 4][i % 4] + sums[1][i / 4][i % 4];
+          products[i / 4][i % 4] = pair == 0 ? both : products[i / 4][i % 4] + both;
+        }
+        pin(products);  // or the compiler puts the adds off, and waits for each wgmma
       }
-      wgmma_commit();
       const u32 valid = shared.valid[tile % DECODED_STAGES] >> 2 * lane_t();
-      wgmma_wait<0>();
-      pin(products);
 
       float scores[2][8], rescales[2];
 #pragma unroll
@@ -136,7 +144,7 @@ template <class Traits> struct WgmmaAttention {
 #pragma unroll
         for (int i = 0; i < 8; ++i)
           scores[half][i] = valid & 1 << i / 2 * 8 + i % 2 ? products[i / 2][2 * half + i % 2] * factor : MASKED;
-        rescales[half] = states[half].update<1, 2>(scores[half]);
+        rescales[half] = states[half].update<4, 8>([&](int i) -> float& { return scores[half][i]; });
       }
       auto pair = [&](int half, int i) { return round_to_pair<BF16>(scores[half][i], scores[half][i + 1]); };
       Weights& weights = shared.buffers.weights[tile % WEIGHT_STAGES];
@@ -190,20 +198,13 @@ template <class Traits> struct WgmmaAttention {
   }
 };
 
-// Read anew, so that no register has to keep what follows from it.
-DEVICE u32 block_index_again() {
-  u32 block;
-  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(block));
-  return block;
-}
-
 template <class Traits>
 __global__ void __launch_bounds__(WgmmaAttention<Traits>::THREADS, 1)
     fp8_attention_wgmma(const __grid_constant__ AttentionParams<Traits> params) {
   using K = WgmmaAttention<Traits>;
   auto& shared = dynamic_shared<typename K::Shared>();
   pdl_launch_dependents();
-  const Task<Traits> task(params, blockIdx.x, 0);
+  const Task<Traits> task(params, blockIdx.x);
   const int role = warp_id() / WARPGROUP_WARPS;
   K::init(shared.stored, 2, 1);  // the loaders count twice, once for their copies
   K::init(shared.decoded, 1, 2);
@@ -214,25 +215,26 @@ __global__ void __launch_bounds__(WgmmaAttention<Traits>::THREADS, 1)
   pdl_wait();
   const int tiles = locator.read_bounds();
 
-  auto wait_until_all_are_added = [&] { shared.decoded.producer_acquire(tiles - 1 + K::DECODED_STAGES); };
   auto upper_head = [] { return K::thread_in_warpgroup() / WARP * MMA_ROWS + lane_g(); };
   if (role == K::LOAD) {
-    setmaxnreg_dec<48>();
+    setmaxnreg_dec<40>();
     K::load_tiles(shared, task, locator, tiles);
   } else if (role == K::DEQUANTIZE) {
-    setmaxnreg_dec<40>();
+    setmaxnreg_dec<32>();
     K::dequantize_tiles(shared, tiles);
   } else if (role == K::QK) {
-    setmaxnreg_dec<56>();
-    shared.epilogue.load(task, K::thread_in_warpgroup(), WARPGROUP_THREADS);
+    setmaxnreg_dec<72>();
+    shared.epilogue.load_angles(task, K::thread_in_warpgroup(), WARPGROUP_THREADS);
     shared.queries_full.wait(0);
     SoftmaxState states[2] = {SoftmaxState::empty(), SoftmaxState::empty()};
     K::multiply_qk(shared, params.factor, tiles, states);
-    wait_until_all_are_added();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sum = sum_across<1, 2>(states[half].sum);
-      if (lane_t() == 0) shared.partials.states[0][upper_head() + 8 * half] = {states[half].max, sum};
+    const SoftmaxState upper = states[0].gathered(), lower = states[1].gathered();
+    if (lane_t() < 2) {
+      const Task<Traits> same(params, block_index_again());
+      const int head = upper_head() + 8 * lane_t();
+      SoftmaxState state = lane_t() ? lower : upper;
+      shared.epilogue.factors[head] = shared.epilogue.finish(state, shared.epilogue.load_sink(same, head));
+      if (head < same.heads) params.output.write_lse(same.output_row(head), state);
     }
   } else {
     K::copy_queries(shared.buffers.queries, task);
@@ -243,17 +245,11 @@ __global__ void __launch_bounds__(WgmmaAttention<Traits>::THREADS, 1)
     shared.queries_full.wait(0);
     float sums[2][K::QUARTER][4] = {};
     K::multiply_pv(shared, tiles, role - K::PV, sums);
-    wait_until_all_are_added();
-#pragma unroll
-    for (int i = 0; i < 4 * K::QUARTER; ++i) {
-      const int eighth = i / 2, half = i % 2;
-      const int column = (role - K::PV) * K::HEAD_DIMS / 2 + 8 * eighth + 2 * lane_t();
-      const float* const pair = sums[eighth / K::QUARTER][eighth % K::QUARTER] + 2 * half;
-      reinterpret_cast<float2&>(shared.partials.sums[0][upper_head() + 8 * half][column]) = {pair[0], pair[1]};
-    }
+    shared.decoded.producer_acquire(tiles - 1 + K::DECODED_STAGES);  // the other warpgroup has read its last tile too
+    shared.sums.put(sums, upper_head(), (role - K::PV) * K::HEAD_DIMS / 2);
   }
-  const Task<Traits> same(params, block_index_again(), 0);
-  shared.partials.template merge_and_store<K::THREADS>(same, shared.epilogue);
+  __syncthreads();
+  shared.sums.template store<K::THREADS>(Task<Traits>(params, block_index_again()), shared.epilogue, 0);
 }
 
 }  // namespace metrale::fp8kv

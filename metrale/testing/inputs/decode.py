@@ -8,6 +8,7 @@ from ... import decode
 from ...common.arrays import FLOATS, HALVES
 from ...reference.floats import F32
 from ...reference.nvfp4 import BLOCK
+from .attention import scoring
 from .draw import Call, Draw
 from .fp8kv import padded_indices
 from .turboquant import held
@@ -36,6 +37,11 @@ def _gains(draw: Draw, size: int, dtype: np.dtype = F32) -> np.ndarray:
 def _head_norms(draw: Draw, head_dim: int) -> dict[str, Any]:
     names = ("q_norm", "k_norm")
     return {name: _gains(draw, head_dim) for name in names if draw.option(name, False, True)}
+
+
+def _rope_dim(draw: Draw, head_dim: int) -> int | None:
+    most = draw.option("rope_dim", None, None, 2, 16, 42)
+    return most and min(most, head_dim)
 
 
 def rms_norm(draw: Draw) -> Call:
@@ -69,8 +75,9 @@ def split_heads(draw: Draw) -> Call:
     batch, tokens = draw.size("batch", 3), draw.size("tokens", 20, may_be_empty=True)
     shape = batch, tokens, (heads + 2 * kv_heads) * head_dim
     qkv, options = draw.floats(shape, draw.pick("dtype", *HALVES)), _head_norms(draw, head_dim)
+    options["rope_dim"] = rope_dim = _rope_dim(draw, head_dim)
     if draw.pick("rope", True, True, False):
-        options["rope"] = tuple(draw.gaussian((2, tokens + 9, head_dim // 2)))
+        options["rope"] = tuple(draw.gaussian((2, tokens + 9, (rope_dim or head_dim) // 2)))
         options["starts"] = draw.indices((batch,), 10)
     return Call(decode.split_heads, (qkv, heads, kv_heads), options, None)
 
@@ -122,12 +129,14 @@ def attention(draw: Draw) -> Call:
     heads = into.kv_heads * draw.pick("group", 1, 3)
     q, kv = (heads * into.head_dim, hidden), (into.kv_heads * into.head_dim, hidden)
     layers = _layers(draw, into.dtype, {"q": q, "k": kv, "v": kv, "o": (hidden, q[0])})
-    norms = _head_norms(draw, into.head_dim)
-    block = decode.Attention(_gains(draw, hidden), heads=heads, **layers, **norms)
+    layers |= _head_norms(draw, into.head_dim) | scoring(draw, heads)
+    rope_dim = _rope_dim(draw, into.head_dim)
+    block = decode.Attention(_gains(draw, hidden), heads=heads, rope_dim=rope_dim, **layers)
     x = draw.floats((into.batch, tokens, hidden), into.dtype)
     options = _residual(draw, x)
     if draw.pick("rope", True, True, False):
-        options["rope"] = tuple(draw.gaussian((2, into.capacity, into.head_dim // 2), sigma=0.7))
+        pairs = (rope_dim or into.head_dim) // 2
+        options["rope"] = tuple(draw.gaussian((2, into.capacity, pairs), sigma=0.7))
     return Call(decode.attention, (x, block, into.cache), options)
 
 

@@ -1,4 +1,4 @@
-// A request's length, and how an append changes it.
+// The length of a request in a cache that keeps its own lengths, and how an append advances it.
 #pragma once
 #include "common/types.cuh"
 
@@ -9,7 +9,7 @@ struct alignas(8) Span { int length, before; };
 
 enum Fault { NO_FAULT, OVERFLOWED, BAD_COUNT };
 
-struct Request {
+struct Counter {
   Span span;
   u32 readers;  // of the running append, that have read the length
   Fault fault;
@@ -27,12 +27,12 @@ struct Growth {
   }
 
   // Only once the old length has arrived.
-  DEVICE void report(Request& request, u32 readers) { ticket = atomicInc(&request.readers, readers - 1); }
+  DEVICE void report(Counter& counter, u32 readers) { ticket = atomicInc(&counter.readers, readers - 1); }
 
-  DEVICE void settle(Request& request, u32 readers) const {
+  DEVICE void settle(Counter& counter, u32 readers) const {
     if (ticket != readers - 1) return;
-    request.span = span;
-    if (fault) request.fault = fault;
+    counter.span = span;
+    if (fault) counter.fault = fault;
   }
 };
 

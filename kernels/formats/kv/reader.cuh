@@ -1,0 +1,74 @@
+// A Reader gives the four warps of a team of decode attention the operands of mma.sync, from a tile in shared memory.
+// A warp scores 32 of the tile's tokens, and then weighs all of them for some slices of 16 dimensions.
+//
+// It is made from its Shared, a sequence and the warp's rank. Beside what ReaderDefaults has:
+//   Key, Value                     the types of the two products' operands
+//   Stage                          a tile's keys or its values, or both if it HAS_ONE_STAGE
+//   Loader                         made by the producer for each tile: prefetch(side) and load(stage, side, full, once)
+//   load_keys(a, stage, pair, n)   [slice][step]: two slices of the warp's tokens, for product n
+//   load_values(a, stage, quarter) [slice][step]: the warp's slices of 32 tokens, transposed
+#pragma once
+#include "kv/rows.cuh"
+#include "kv/tile.cuh"
+
+namespace metrale::kv {
+
+constexpr int TEAM_WARPS = 4, WARP_TOKENS = TILE_TOKENS / TEAM_WARPS, WARP_STEPS = WARP_TOKENS / MMA_ROWS;
+using Operands = u32[WARP_STEPS][4];
+
+// In the softmax, lane 4j + t has these four tokens of a tile.
+DEVICE int softmax_token(int i) { return lane_g() * MMA_ROWS + i / 2 * 8 + 2 * lane_t() + i % 2; }
+
+// A score is its product times `keys`. A value's scale goes into its weight.
+struct TokenScales { float keys[4], values[4]; };
+
+// A tile's queries in shared memory, as B operands: each lane's 16 bytes are its share of two slices.
+template <int ROWS, int SLICES> struct QueryOperands {
+  static constexpr int SETS = ceil_div(ROWS, MMA_COLUMNS), PAIRS = ceil_div(SLICES, 2),
+                       LANES = ROWS < 8 ? 4 * ROWS : WARP;
+  Vector<u32, 4> operands[SETS][PAIRS][LANES];
+
+  DEVICE Vector<u32, 4> operator()(int set, int pair) const { return operands[set][pair][lane_id() % LANES]; }
+
+  // The inverse of dimension_of.
+  template <int RUN, class Half> DEVICE Half& at(u32 row, u32 dimension) {
+    const u32 own = dimension / (4 * RUN) * RUN + dimension % RUN;
+    return reinterpret_cast<Half*>(&operands[row / 8][own / 8][row % 8 * 4 + dimension / RUN % 4])[own % 8];
+  }
+
+  // A warp copies one.
+  template <int RUN> DEVICE void put(int row, const void* query) {
+#pragma unroll
+    for (int first = 0; first < SLICES * MMA_DEPTH / 2; first += WARP)
+      if (const int pair = first + lane_id(); pair < SLICES * MMA_DEPTH / 2)
+        reinterpret_cast<u32&>(at<RUN, u16>(row, 2 * pair)) = static_cast<const u32*>(query)[pair];
+  }
+};
+
+template <class F, int QUERY_RUN = IN_ORDER> struct ReaderDefaults {
+  static constexpr int OWN_SLICES = ceil_div(F::SLICES, TEAM_WARPS);  // a warp's, of the values
+  static constexpr int PRODUCTS = 1;  // with 2, the second is added times second_scale(stage, token)
+  static constexpr bool HAS_ONE_STAGE = false;
+  static constexpr bool HAS_BIASES = false;     // whether a fifth warp runs find_biases, for each quarter's scores
+  static constexpr bool HAS_RAW_VALUES = true;  // whether an operand may hold a NaN or an infinity
+
+  struct Shared {
+    DEVICE void fill(int thread, int threads) {}
+  };
+
+  // A warp prepares one query's operands, for each product.
+  template <class Queries>
+  static DEVICE void prepare_query(Queries* queries, int row, const typename F::Element* query, const u8* gains,
+                                   const View&, float factor) {
+    queries->template put<QUERY_RUN>(row, query);
+  }
+
+  template <class Stage> DEVICE TokenScales scales(const Stage&, float factor) const {
+    return {{factor, factor, factor, factor}, {1.f, 1.f, 1.f, 1.f}};
+  }
+
+  // Of a slice's rows g and g + 8.
+  static DEVICE int dimension(int slice, int half) { return slice * MMA_ROWS + 8 * half + lane_g(); }
+};
+
+}  // namespace metrale::kv
