@@ -80,12 +80,6 @@ template <class Traits> struct BlockMerge {
   // Returns false if the prefill kernel has written the result itself.
   DEVICE bool find(Whole& whole, u32 query, const kv::View& view, bool may_be_written) const {
     const PartialHeader& stored = partials.at<WIDTH>(query).header;
-    // The header says which of them to load.
-    if (THREADS > WARP && partials.areas_are_by_query)
-#pragma unroll 1
-      for (u32 byte = 128 * threadIdx.x; byte < partials.area_size * sizeof(StoredPartial<WIDTH>);
-           byte += 128 * THREADS)
-        prefetch_to_l1(reinterpret_cast<const u8*>(&partials.at<WIDTH>(partials.of_chain(query, 0))) + byte);
     if (may_be_written && uniform(stored.count) == PartialHeader::WRITTEN) return false;
     const PartialHeader header = stored;
     const Whole exact = F::HAS_RING ? load(partials.of_exact(query)) : Whole{};

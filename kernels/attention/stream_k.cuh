@@ -40,6 +40,10 @@ template <class C> struct UnitParts : QueryTile<C::GQA_RATIO> {
   }
 };
 
+template <class C> DEVICE u32 query_tiles(const kv::Request& request, int rows) {
+  return ceil_div(u32(request.count) * C::GQA_RATIO, rows);
+}
+
 enum class Change { NOTHING, DETAILS, COSTS };
 
 // A whole warp uses it.
@@ -54,9 +58,6 @@ template <class C> class StreamK {
   static DEVICE auto loader(const Inputs& in) {
     return [&in](int number) { return in.request_for(number, C::GQA_RATIO, C::ROUTE); };
   }
-  static DEVICE u32 query_tiles(const kv::Request& request) {
-    return ceil_div(u32(request.count) * C::GQA_RATIO, ROWS);
-  }
   static DEVICE u32 unit_cost(const Inputs& in, const kv::Request& request) {
     return (in.tiles_of(request) + C::OTHER_TILES) * TILE_COST;
   }
@@ -64,7 +65,8 @@ template <class C> class StreamK {
   // A causal request's last tiles cost the most, so they alternate with its first.
   DEVICE UnitParts<C> parts_of(const Inputs& in, const kv::Request& request, u32 cost) const {
     const u64 at = line.at;
-    const u32 count = query_tiles(request), head = count == 1 ? unit : unit / count, turn = unit - head * count;
+    const u32 count = query_tiles<C>(request, ROWS), head = count == 1 ? unit : unit / count,
+              turn = unit - head * count;
     const int first_row = (turn % 2 ? count - 1 - turn / 2 : turn / 2) * ROWS;
     UnitParts<C> work = {{request, int(head), first_row, min(request.count * C::GQA_RATIO - first_row, ROWS)}};
     work.tiles = work.find_tiles(in);
@@ -84,7 +86,7 @@ template <class C> class StreamK {
  public:
   DEVICE void start(const Inputs& in, u32 team, u32 teams) {
     const auto cost_of = [&](const kv::Request& request) {
-      return u64(query_tiles(request) * in.view.heads) * unit_cost(in, request);
+      return u64(query_tiles<C>(request, ROWS) * in.view.heads) * unit_cost(in, request);
     };
     unit = 0;
     number = line.find(in.batch.requests, loader(in), cost_of, [&](u64 total) {
@@ -97,7 +99,7 @@ template <class C> class StreamK {
 #pragma unroll 1
     for (; number < in.batch.requests && line.at < end; ++number, unit = 0) {
       const kv::Request request = line.request(number, loader(in));
-      const u32 cost = unit_cost(in, request), units = query_tiles(request) * in.view.heads;
+      const u32 cost = unit_cost(in, request), units = query_tiles<C>(request, ROWS) * in.view.heads;
       if (line.at < begin) unit = (begin - line.at) / cost, line.at += u64(unit) * cost;
 #pragma unroll 1
       while (unit < units && line.at < end) {

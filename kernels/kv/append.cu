@@ -1,6 +1,6 @@
 // Writes new keys and values, [token][head][WIDTH], to a pool of Traits::Format. It advances a cache's counters too.
 //
-// Grid: x is the blocks of each request in turn, and y the head. A request has a block for each `block_tokens` of its
+// Grid: x is the blocks of each request in turn, and y the head. A request has a block for each `encoder_tokens` of its
 // new tokens; in a packed batch it may have one more. The format's Encoder gives the warps their roles.
 // Barriers: __syncthreads, once the request is known, and the Encoder's.
 #pragma once
@@ -13,7 +13,7 @@ struct AppendParams {
   View view;
   Batch batch;
   NewTokens fresh;
-  FastDivisor block_tokens;
+  FastDivisor encoder_tokens;
 };
 
 template <class Traits>
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(CODEC_THREADS, Traits::Format::BLOCKS_PER_SM)
   pdl_wait();
   if (!batch.counters) {
     const auto first_block = [&](int request) {
-      return params.block_tokens.quotient(batch.start_of(request)) + request;
+      return params.encoder_tokens.quotient(batch.start_of(request)) + request;
     };
     number = batch.last_within(blockIdx.x, first_block);
     const int first = first_block(number);

@@ -26,7 +26,4 @@ struct L2Prefetch {
 
 DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Unlike those, only for data that no running kernel writes.
-DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory"); }
-
 }  // namespace metrale

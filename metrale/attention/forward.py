@@ -43,7 +43,9 @@ def run(
         return result.of_no_tokens(store.device)
 
     target, form = view.target(), store.geometry.format
-    ratio, reach = q.shape[-2] // store.geometry.kv_heads, min(requests.capacity, mask.window)
+    # A request that is too long for its table counts as having its new tokens.
+    reach = min(max(requests.capacity, requests.most_tokens), mask.window)
+    ratio = q.shape[-2] // store.geometry.kv_heads
     work = Workload(requests.size, requests.tokens, ratio, reach, requests.counters is not None)
     launches, merge, routing = _launches(target, work, bool(softcap), result.dtype)
     q = as_rows(q, view.dtype, form.width)

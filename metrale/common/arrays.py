@@ -24,7 +24,6 @@ HALVES = (BF16, F16)
 FLOATS = (BF16, F16, F32)
 INT32 = np.dtype(np.int32)
 INDEX_TYPES = (INT32, np.dtype(np.int64))
-KERNEL_TYPE = {BF16: "BF16", F16: "F16", F32: "float"}
 
 _ALIGNMENT = 16
 _NUMBERS = numbers.Real, np.generic

@@ -107,8 +107,13 @@ class Batch:
 
 
 def _indices(name: str, value: object) -> Array:
-    listed = np.array(value) if isinstance(value, list | tuple) else value
-    return arrays.array(f"{_NAME}: {name}", listed, INDEX_TYPES)
+    if isinstance(value, list | tuple):
+        try:
+            listed = np.array(value)
+        except ValueError as error:
+            raise ValueError(f"{_NAME}: {name} has rows of different sizes; pad with -1") from error
+        value = listed if listed.size else listed.astype(np.int64)
+    return arrays.array(f"{_NAME}: {name}", value, INDEX_TYPES)
 
 
 def _require_ranges(
@@ -156,6 +161,11 @@ def _require_places(
         slot = Slot(Sequence(view, request), writes)
         if not slot.serves(request.before):
             oldest, length = slot.held[0]
+            if request.count > SPARE_TOKENS and not writes:
+                raise ValueError(
+                    f"{operation}: request {request.number} has {request.count} queries; beyond "
+                    f"{SPARE_TOKENS} this format needs their k and v"
+                )
             raise ValueError(
                 f"{operation}: request {request.number} goes on from {request.before} tokens, but "
                 f"slot {request.slot} has the exact tokens from {oldest} to {length}. A request "

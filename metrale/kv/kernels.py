@@ -31,7 +31,7 @@ class AppendParams(Struct):
     view: PackedView
     batch: PackedBatch
     fresh: PackedTokens
-    block_tokens: FastDivisor
+    encoder_tokens: FastDivisor
 
 
 class Decoded(Struct):
@@ -82,8 +82,8 @@ def append(view: View, target: Target, requests: Requests, new: NewTokens) -> Ap
     counts = None if new.counts is None else arrays.saturated_int32s(new.counts)
     tokens = PackedTokens((k.data.ptr, v.data.ptr), arrays.address(counts))
     is_even = requests.counters is not None
-    launch, block_tokens, ring = _append_launches(target, requests.size, requests.tokens, is_even)
-    launch(params := AppendParams(view.store.packed, requests.packed, tokens, block_tokens))
+    launch, encoder_tokens, ring = _append_launches(target, requests.size, requests.tokens, is_even)
+    launch(params := AppendParams(view.store.packed, requests.packed, tokens, encoder_tokens))
     return Appended((k, v, counts), tokens, params, ring)
 
 

@@ -183,8 +183,19 @@ class Pool:
     def copy_slots(self, sources: Any, destinations: Any) -> None:
         """A fork takes a copy of the request's slot. Formats that have no slots need none."""
         names = self._store.geometry.format.slot_arrays(self.kv_heads)
-        count = self.slots if names else checks.MAX_REQUESTS
-        self._copy("copy_slots", list(names), count, sources, destinations)
+        self._copy("copy_slots", list(names), self._slot_count, sources, destinations)
+
+    def reset_slots(self, slots: Any) -> None:
+        """Empties the slots of finished requests, so that a forgotten `copy_slots` is caught."""
+        held, device = self._store.storage.get("held"), self._store.device
+        ids = _ids(f"{_NAME}.reset_slots: slots", slots, self._slot_count)
+        if held is not None:
+            with runtime.on_device(device):
+                held[arrays.moved(ids, device)] = 0
+
+    @property
+    def _slot_count(self) -> int:
+        return self.slots if self._store.geometry.format.has_ring else checks.MAX_REQUESTS
 
     def _copy(self, method: str, names: list[str], count: int, *ends: Any) -> None:
         name, device = f"{_NAME}.{method}", self._store.device

@@ -1,4 +1,4 @@
-"""What the kernels are told of a pool and a batch. None of these owns memory or checks anything."""
+"""A pool's arrays and a call's requests, as the kernels and their twin take them."""
 
 import math
 from typing import Annotated, NamedTuple

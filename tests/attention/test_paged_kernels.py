@@ -245,6 +245,19 @@ def test_a_bad_batch(case, spoil):
 
 
 @pytest.mark.gpu
+def test_more_new_tokens_than_the_table_has_room_for_spoil_no_other_request():
+    def run(device):
+        pool, counts = new_pool(device, "bf16", 32, 16, 1, 64), [1000, 40]
+        q, k, v = (gaussian(seed, sum(counts), 1, 64) for seed in range(3))
+        batch = batch_of(device, counts, [1000, 256], np.arange(32).reshape(2, 16))
+        output, lse = attend_unchecked(device, q, pool, batch, k, v)
+        assert np.isnan(lse[:, 0]).tolist() == [True] * 1000 + [False] * 40
+        return {"lse": lse, "output": output}
+
+    both(run)
+
+
+@pytest.mark.gpu
 @step_cases
 def test_int64_indices_saturate(case):
     def run(device):

@@ -125,3 +125,24 @@ def test_a_batch_must_be_where_the_pool_is():
     pool = kv.Pool(5, 32, 1, 32, device="cuda")
     with pytest.raises((TypeError, ValueError), match="read: batch"):
         pool.read(kv.Batch(**GOOD))
+
+
+def test_a_slot_that_was_reset_does_not_pass_for_a_copy():
+    pool, rows = kv.Pool(8, 32, 1, 32, "4bit", slots=2), np.ones((110, 1, 32), np.float32)
+    pool.write(rows, rows, kv.Batch([0, 110], [110], [[0, 1, 2, 3]], [1]))
+    pool.reset_slots(1)
+    with pytest.raises(ValueError, match="needs copy_slots"):
+        pool.write(rows[:1], rows[:1], kv.Batch([0, 1], [97], [[4, 5, 6, 7]], [1]))
+
+
+def test_a_written_prompt_of_codes_needs_its_keys_and_values():
+    pool, rows = kv.Pool(8, 32, 1, 32, "4bit"), np.ones((200, 1, 32), np.float32)
+    pool.write(rows, rows, batch := kv.Batch([0, 200], [200], [range(7)]))
+    with pytest.raises(ValueError, match="200 queries; beyond 32 this format needs their k and v"):
+        attention.attend(rows, pool, batch)
+
+
+def test_lists_may_be_empty_but_not_ragged():
+    assert kv.Batch([0, 0], [0], [[]]).block_table.shape == (1, 0)
+    with pytest.raises(ValueError, match="block_table has rows of different sizes; pad with -1"):
+        kv.Batch([0, 1, 2], [1, 1], [[1, 2], [3]])

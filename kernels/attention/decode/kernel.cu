@@ -145,7 +145,7 @@ __global__ void __maxnreg__(Traits::REGISTERS) decode_attention(const __grid_con
 #if HOPPER
     if (C::Format::HAS_RING && lane_id() < 2) tma_prefetch_descriptor(params.descriptors.sides[lane_id()]);
 #endif
-    return Producer<C>(params, shared.teams[team]).run(team * gridDim.x + blockIdx.x, C::TEAMS * gridDim.x, [] {
+    return Producer<C>(params, shared.teams[team]).run(blockIdx.x * C::TEAMS + team, C::TEAMS * gridDim.x, [] {
       named_barrier_sync_unaligned(READY, THREADS);
       pdl_wait();
       pdl_launch_dependents();  // in this order, because merge_partials reads the batch before its own wait

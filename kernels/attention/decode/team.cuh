@@ -233,7 +233,7 @@ template <class C> class Team {
   template <class Reader, class SeenBy>
   DEVICE void attend_to_tile(Sums<Reader>& sums, const Reader& reader, const Queries* queries, bool is_masked,
                              SeenBy seen_by, bool ends_chain) {
-    shared.pipeline.wait_full(at);
+    if (Reader::HAS_BIASES || !finds_biases()) shared.pipeline.wait_full(at);  // no one would wait for an idle warp
     const auto& keys = shared.template stage<Reader>(at);
     kv::TokenScales scales;
     if (!finds_biases()) {

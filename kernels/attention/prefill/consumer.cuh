@@ -11,8 +11,6 @@ template <class C> class Consumer {
   using Element = typename F::Element;
   using Expander = typename F::Expander;
   static constexpr int STEPS = TILE_TOKENS / MMA_DEPTH, SUMS = sizeof(Sums<C>) / sizeof(float);
-  // An expander needs the values' slot back before the next products, and leaves no registers for both.
-  static constexpr bool OVERLAPS = !Expander::EXPANDS;
   using Products = float[TILE_TOKENS / MMA_COLUMNS][4];
   using Weights = u32[STEPS][4];
 
@@ -105,7 +103,6 @@ template <class C> class Consumer {
     wgmma_commit();
   }
 
-  // In two groups, so that the next products can have the registers of the first one's weights.
   template <class Kind> DEVICE void start_adding(const Weights& weights, int slot, bool starts_chain) {
     const u64 first = mn_major_descriptor(shared_address(&shared.slots[slot]), sizeof(shared.slots[0].chunks[0]));
     wgmma_fence();
@@ -113,8 +110,8 @@ template <class C> class Consumer {
     for (int step = 0; step < STEPS; ++step) {
       const u64 values = advanced(first, step * CHUNK_BYTES);
       wgmma_rs<typename Kind::Value, true>(sums, weights[step], values, step > 0 || !starts_chain);
-      if (step == STEPS - 1 || (OVERLAPS && step == STEPS / 2 - 1)) wgmma_commit();
     }
+    wgmma_commit();
   }
 
   DEVICE float2 scales_of(int slot, int eight) const {
@@ -201,7 +198,7 @@ template <class C> class Consumer {
   template <class Kind, class Then> DEVICE void mainloop(const Work<C>& work, Kind next, Then after_last_products) {
     Products products;
     float biases[1][4];
-    int slot = next_slot(), values;
+    int slot = next_slot();
     take_turn();
     start_scoring<Kind>(products, biases, slot);
     pass_turn();
@@ -214,12 +211,11 @@ template <class C> class Consumer {
       wgmma_wait<0>();
       pin(products), pin(sums);
       if constexpr (Kind::IS_ROTATED) pin(biases);
-      if (OVERLAPS && !is_first) release(values);
       if (!Kind::HAS_SCALES) release(slot);
       score<Kind>(products, biases, slot);
       if (Kind::HAS_SCALES) release(slot);
       if (is_masked) apply_mask(products, work, tile);
-      values = next_slot();
+      const int values = next_slot();
       Weights weights;
       if (Kind::HAS_CHAINS && starts_chain && !is_first) softmax<Kind, true>(weights, products, values);
       else softmax<Kind, false>(weights, products, values);
@@ -235,8 +231,8 @@ template <class C> class Consumer {
         return merge_chain();
       }
       slot = next_slot();
-      wgmma_wait<OVERLAPS>();  // the products need the registers of some weights
-      if (!OVERLAPS) release(values);
+      wgmma_wait<0>();  // the products need the registers of the weights
+      release(values);
       start_scoring<Kind>(products, biases, slot);
       pass_turn();
     }

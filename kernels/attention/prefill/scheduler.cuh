@@ -41,23 +41,19 @@ template <class C> class Scheduler {
   bool is_streaming;
   u32 wave = 0, units = ~0u;
 
-  static DEVICE u32 query_tiles(const kv::Request& request) {
-    return ceil_div(u32(request.count) * C::GQA_RATIO, ROWS);
-  }
-
   // A request's last rows see the most tokens, so they come first, and the blocks take the units back and forth.
   DEVICE UnitParts<C> next_whole(const Inputs& in, u32 block, u32 blocks) {
     const u32 index = wave * blocks + (wave % 2 ? blocks - 1 - block : block), heads = in.view.heads;
     ++wave;
     if (index >= units) return {};
     const auto load = [&](int number) { return in.request_for(number, C::GQA_RATIO, Route::WHOLE); };
-    const auto units_of = [&](const kv::Request& request) { return query_tiles(request) * heads; };
+    const auto units_of = [&](const kv::Request& request) { return query_tiles<C>(request, ROWS) * heads; };
     RequestLine line;
     const int number = line.find(in.batch.requests, load, units_of, [&](u64 total) { return units = total, index; });
     if (number == in.batch.requests) return {};
     const kv::Request request = line.request(number, load);
     const u32 own = index - line.at;
-    const int first_row = (query_tiles(request) - 1 - own / heads) * ROWS;
+    const int first_row = (query_tiles<C>(request, ROWS) - 1 - own / heads) * ROWS;
     UnitParts<C> work = {{request, int(own % heads), first_row, min(request.count * C::GQA_RATIO - first_row, ROWS)}};
     work.tiles = work.find_tiles(in), work.end_part = work.parts();
     return work;
