@@ -35,8 +35,8 @@ def test_it_is_within_two_units_in_the_last_place():
 
 
 def test_whole_numbers_are_exact():
-    whole = np.arange(-126, 128, dtype=F32)
-    assert_same_bytes(ex2(whole), np.exp2(whole))
+    whole = np.arange(-126, 128, dtype=np.int32)
+    assert_same_bytes(ex2(whole.astype(F32)), np.ldexp(F32.type(1), whole))
 
 
 def test_the_edges():
