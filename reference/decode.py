@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .attention.softmax import sum_across
-from .elementary import LOG2_E, exp2_of_negative, sigmoid
+from .elementary import LOG2_E, exp2_of_negative, silu
 from .floats import F32, padded, round_to
 from .gpu import ceil_div, round_up
 from .seeds import splitmix64
@@ -105,7 +105,7 @@ def gate(x: np.ndarray, *, run: int | None = None) -> np.ndarray:
     def of(rows: np.ndarray) -> np.ndarray:
         runs = rows.astype(F32).reshape(*rows.shape[:-1], width // size, 2, size)
         gates, ups = runs[..., 0, :], runs[..., 1, :]
-        return round_to(gates * sigmoid(gates) * ups, x.dtype).reshape(*rows.shape[:-1], width)
+        return round_to(silu(gates) * ups, x.dtype).reshape(*rows.shape[:-1], width)
 
     return in_slabs(of, x.shape[:-1], x.shape[-1], x)
 

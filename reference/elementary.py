@@ -58,6 +58,10 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
     return reciprocal(1 + exp(-x))
 
 
+def silu(x: np.ndarray) -> np.ndarray:
+    return x * sigmoid(x)
+
+
 @np.errstate(under="ignore")
 def _log1p_plus(t: np.ndarray, addend: np.ndarray) -> np.ndarray:
     ratio = t / (2 + t)

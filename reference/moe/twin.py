@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .. import nvfp4
-from ..elementary import sigmoid
+from ..elementary import silu
 from ..floats import F32, fma, round_to
 from ..formats.weights import format_of
 from ..gemm.twin import quantized_if_asked, result_dtype, scaled_sums
@@ -197,5 +197,5 @@ def _intermediate(
 def _activate(gate: np.ndarray | None, up: np.ndarray, experts: Experts) -> np.ndarray:
     clamp = np.float32(np.inf if experts.clamp is None else experts.clamp)
     z = np.minimum(up if gate is None else gate, clamp)
-    activated = z * sigmoid(z) if experts.activation == "silu" else np.square(np.maximum(z, 0))
+    activated = silu(z) if experts.activation == "silu" else np.square(np.maximum(z, 0))
     return activated if gate is None else activated * up.clip(-clamp, clamp)
