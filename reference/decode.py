@@ -7,7 +7,7 @@ import numpy as np
 from .attention.softmax import sum_across
 from .elementary import LOG2_E, exp2_of_negative, silu
 from .floats import F32, padded, round_to
-from .gpu import ceil_div, round_up
+from .gpu import ceil_div, next_power_of_two, round_up
 from .seeds import splitmix64
 from .slabs import in_slabs
 
@@ -20,7 +20,7 @@ _LARGEST_TEMPERATURE = float(np.finfo(F32).max)
 
 
 def norm_warps(width: int) -> int:
-    return min(1 << max(ceil_div(width, 32 * NORM_PIECE) - 1, 0).bit_length(), 16)
+    return min(next_power_of_two(ceil_div(width, 32 * NORM_PIECE)), 16)
 
 
 def _in_rounds(values: np.ndarray, sharers: int) -> np.ndarray:

@@ -53,6 +53,10 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def next_power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
 def even_part(total: int, most: int) -> int:
     """The size of the fewest equal parts of at most `most`, so the last is no small remnant."""
     return ceil_div(total, ceil_div(total, most))

@@ -9,8 +9,9 @@ from .. import reference, runtime
 from ..common import arrays
 from ..common.arrays import Array
 from ..kv import kernels
-from ..kv.view import NO_TOKENS, NewTokens, Requests, Target, View, as_rows, packed
+from ..kv.view import NO_TOKENS, NewTokens, Requests, Target, View, as_rows
 from ..reference.attention.plans import Workload, plans
+from ..reference.kv.batch import packed
 from ..runtime.structs import zeroed
 from .decode import Decode
 from .inputs import Inputs, Options, PackedRouting, scoring

@@ -9,20 +9,11 @@ from ..common.arrays import Array
 from ..common.divisor import FastDivisor, fast_divisor
 from ..reference.floats import F32
 from ..reference.gpu import ceil_div
+from ..reference.kv.batch import packed
 from ..reference.kv.ring import SPARE_TOKENS
 from ..runtime import Kernel, Launch
 from ..runtime.structs import I32, Pointer, Struct
-from .view import (
-    NewTokens,
-    PackedBatch,
-    PackedTokens,
-    PackedView,
-    Requests,
-    Target,
-    View,
-    as_rows,
-    packed,
-)
+from .view import NewTokens, PackedBatch, PackedTokens, PackedView, Requests, Target, View, as_rows
 
 _THREADS, _DECODERS_PER_SM = 128, 16
 

@@ -184,11 +184,6 @@ class NewTokens(NamedTuple):
     counts: Array = None
 
 
-def packed(tokens: Array) -> Array:
-    """As [tokens, heads, head_dim]."""
-    return tokens.reshape(math.prod(tokens.shape[:-2]), *tokens.shape[-2:])
-
-
 def as_rows(value: Array, dtype: np.dtype, width: int) -> Array:
     """A GPU array as the kernels read it: dense, of this dtype, and padded to this width."""
     if value.dtype != dtype:

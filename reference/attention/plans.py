@@ -7,7 +7,7 @@ its tiles, is decided on the GPU from the true lengths.
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..gpu import Gpu, ceil_div, round_up
+from ..gpu import Gpu, ceil_div, next_power_of_two, round_up
 from ..kv.formats import CHUNK_BYTES, Format, Geometry
 from .order import TILE_TOKENS, chains_of
 
@@ -113,7 +113,7 @@ def _decode_plan(geometry: Geometry, work: Workload, rows_needed: int, gpu: Gpu)
     """As many rows and teams as are of use, as far as registers and shared memory allow."""
     form, heads = geometry.format, geometry.kv_heads
     rows_needed = min(rows_needed, _DECODE_PARTIALS // chains_of(heads))
-    most_rows = min(max(1 << (rows_needed - 1).bit_length(), 4), 32 if form.width <= 128 else 16)
+    most_rows = min(max(next_power_of_two(rows_needed), 4), 32 if form.width <= 128 else 16)
     units = (
         work.requests * heads * ceil_div(work.tokens * work.gqa_ratio, work.requests * most_rows)
     )

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..gpu import H100, Gpu, ceil_div, round_up
+from ..gpu import H100, Gpu, ceil_div, next_power_of_two, round_up
 from .attention import SLICE, TILE_ROWS
 
 USUAL_ENTRIES = 1024
@@ -97,7 +97,7 @@ def plan(queries: int, heads: int, rows: tuple[int, ...], dims: Dims, *, gpu: Gp
 
 
 def _block_heads(heads: int, most: int) -> int:
-    return min(max(1 << (heads - 1).bit_length(), 8), most)
+    return min(max(next_power_of_two(heads), 8), most)
 
 
 def _scores_plan(queries: int, heads: int, tiles: int, dims: Dims, gpu: Gpu) -> ScoresPlan:

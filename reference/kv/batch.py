@@ -1,5 +1,6 @@
 """The requests of one call: the twin of kernels/kv/batch.cuh."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +30,11 @@ class Request:
     @property
     def tokens(self) -> slice:
         return slice(self.first_token, self.first_token + self.count)
+
+
+def packed(tokens: np.ndarray) -> np.ndarray:
+    """As [tokens, heads, head_dim]."""
+    return tokens.reshape(math.prod(tokens.shape[:-2]), *tokens.shape[-2:])
 
 
 def limits_of(geometry: Geometry, columns: int) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from .. import attention
 from ..attention import plans
 from ..floats import BF16
 from ..gpu import H100, Gpu
-from ..kv.batch import Request
+from ..kv.batch import Request, packed
 from ..kv.formats import Storage
 from ..kv.view import View
 from .layout import BEFORE, LENGTH, Layout
@@ -46,15 +46,11 @@ class Cache(View):
         self, k: np.ndarray, v: np.ndarray, *, counts: np.ndarray | None = None, gpu: Gpu = H100
     ) -> None:
         """k and v are [batch, tokens, kv_heads, head_dim]. A request takes its first `counts`."""
-        self.write(self.grown(k.shape[1], counts), _packed(k), _packed(v), gpu=gpu)
+        self.write(self.grown(k.shape[1], counts), packed(k), packed(v), gpu=gpu)
 
     def decode(self) -> tuple[np.ndarray, np.ndarray]:
         """float32 keys and values [batch, longest, kv_heads, head_dim]; zeros past a length."""
         return self.read(self.requests())
-
-
-def _packed(tokens: np.ndarray) -> np.ndarray:
-    return tokens.reshape(-1, *tokens.shape[2:])
 
 
 def attend(
@@ -73,9 +69,9 @@ def attend(
         requests, mask = cache.requests(q.shape[1]), attention.Mask(is_causal=False)
     else:
         requests, mask = cache.grown(q.shape[1], counts), attention.Mask()
-        k, v = _packed(k), _packed(v)
+        k, v = packed(k), packed(v)
     output, lse = attention.attend(
-        _packed(q), cache, requests, k=k, v=v, mask=mask, scale=scale, dtype=dtype, gpu=gpu
+        packed(q), cache, requests, k=k, v=v, mask=mask, scale=scale, dtype=dtype, gpu=gpu
     )
     return output.reshape(q.shape), lse.reshape(q.shape[:-1])
 

@@ -137,6 +137,8 @@ def _powers(exponents: np.ndarray) -> np.ndarray:
 
 
 class _CodesReader(Reader):
+    scales: np.ndarray
+
     def __init__(self, halves: np.ndarray, bits: int, flips: np.ndarray, gains: np.ndarray) -> None:
         (heads, count, _), width = halves.shape, len(flips)
         self.dtype, self.flips, self.gains = BF16, flips, gains[:, None]
@@ -150,8 +152,7 @@ class _CodesReader(Reader):
         scales = halves["scales"][..., np.argsort(SCALE_ORDER)].view(BF16).astype(F32)
         # A group is missing if either half is.
         scales[np.isnan(halves["mean_step"]).any(axis=-1)] = np.nan
-        self.key_scales, self.value_scales = np.moveaxis(scales, 2, 0).reshape(2, heads, -1)
-        self.scales = self.value_scales
+        self.key_scales, self.scales = np.moveaxis(scales, 2, 0).reshape(2, heads, -1)
 
     def scores(self, q: np.ndarray, factor: np.float32, tokens: slice, gpu: Gpu) -> np.ndarray:
         groups = slice(tokens.start // GROUP_TOKENS, tokens.stop // GROUP_TOKENS)
@@ -175,5 +176,5 @@ class _CodesReader(Reader):
         means = (self.means * self.steps[..., None]).repeat(GROUP_TOKENS, axis=1)
         return [
             fma(keys * self.gains, self.key_scales[..., None], means),
-            fma(values, self.value_scales[..., None], 0),
+            fma(values, self.scales[..., None], 0),
         ]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..floats import BF16, F16, F32, fma, padded, round_to
-from ..gpu import Gpu, round_up
+from ..gpu import Gpu, next_power_of_two, round_up
 from ..kv.formats import SIDES, Geometry, Piece, Reader, Shapes, Storage, slice_order
 from ..kv.view import Sequence
 from ..slabs import in_slabs
@@ -34,7 +34,7 @@ class Qjl(Rotated):
     box_tokens = 1
 
     def __init__(self, head_dim: int, seed: int, layer: int) -> None:
-        super().__init__(head_dim, _width_of(head_dim), seed, layer)
+        super().__init__(head_dim, next_power_of_two(head_dim), seed, layer)
         self.magnitudes = _constants(self.width).magnitudes
 
     def constants(self) -> dict[str, object]:
@@ -113,10 +113,6 @@ class _QjlReader(Reader):
         return transform(sums) * self.flips[0]
 
 
-def _width_of(head_dim: int) -> int:
-    return 1 << (head_dim - 1).bit_length()
-
-
 class _Constants(NamedTuple):
     inner: np.float32
     outer: np.float32
@@ -145,7 +141,7 @@ def _constants(width: int) -> _Constants:
 
 def centroids(head_dim: int) -> np.ndarray:
     """The four values that a coordinate of a rotated unit vector can take, ascending."""
-    found = _constants(_width_of(head_dim))
+    found = _constants(next_power_of_two(head_dim))
     return np.array([-found.outer, -found.inner, found.inner, found.outer])
 
 
@@ -211,7 +207,7 @@ def rotate_queries(
     q: np.ndarray, *, seed: int = 0, layer: int = 0
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """In float32: q rotated as the codes are, then again as the signs are, and the sum of that."""
-    width = _width_of(q.shape[-1])
+    width = next_power_of_two(q.shape[-1])
     flips, normaliser = signs(width, seed=seed, layer=layer), _constants(width).normaliser
 
     def of(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
