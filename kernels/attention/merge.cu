@@ -36,7 +36,7 @@ template <class Traits> __global__ void merge_outputs(const MergeParams<typename
     whole.merge(params.lses[row] == MASKED ? Partial<VECTOR_COLUMNS>{} : partial);
   }
   const float inverse = whole.state.inverse_sum();
-  Sums values;
+  Columns values;
 #pragma unroll
   for (int i = 0; i < VECTOR_COLUMNS; ++i) values.at[i] = normalized(whole.sums[i], inverse);
   params.output.write_sums(query, column, values);

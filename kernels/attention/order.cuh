@@ -29,4 +29,16 @@ template <int CHAINS> struct Tiles {
   }
 };
 
+// The tiles of the chains from `chain` to before `end`, in order.
+template <int CHAINS> struct TileOrder {
+  const Tiles<CHAINS>& tiles;
+  int chain, end, tile = chain < end ? tiles.first_of_chain(chain) : -1;
+
+  DEVICE bool exists() const { return tile >= 0; }
+  DEVICE int first_token() const { return tile * TILE_TOKENS; }  // negative at the end
+  DEVICE bool starts_chain() const { return tile - CHAINS < tiles.begin; }
+  DEVICE bool ends_chain() const { return tile + CHAINS >= tiles.end; }
+  DEVICE void advance() { tile = !ends_chain() ? tile + CHAINS : ++chain < end ? tiles.first_of_chain(chain) : -1; }
+};
+
 }  // namespace metrale::attention

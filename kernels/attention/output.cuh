@@ -5,7 +5,7 @@
 namespace metrale::attention {
 
 template <class Float>
-DEVICE void store_columns(void* outputs, int columns, i64 query, int column, const Sums& values) {
+DEVICE void store_columns(void* outputs, int columns, i64 query, int column, const Columns& values) {
   struct alignas(VECTOR_COLUMNS * sizeof(Float)) Rounded { Float at[VECTOR_COLUMNS]; } rounded;
   Float* const first = static_cast<Float*>(outputs) + query * columns + column;
 #pragma unroll
@@ -28,7 +28,7 @@ struct Output {
   int columns;
   FloatType type;
 
-  DEVICE void write_sums(i64 query, int column, const Sums& values) const {
+  DEVICE void write_sums(i64 query, int column, const Columns& values) const {
     if (type == BF16_TYPE) store_columns<BF16>(outputs, columns, query, column, values);
     else if (type == F16_TYPE) store_columns<F16>(outputs, columns, query, column, values);
     else store_columns<float>(outputs, columns, query, column, values);

@@ -17,7 +17,7 @@ template <int COUNT, class At> DEVICE float pairwise_sum(At at, int first = 0) {
 }
 
 // The factors of two weighted sums that are merged.
-struct Shares {
+struct MergeFactors {
   float own, other;
 
   DEVICE float merged(float own_sum, float other_sum) const { return fmaf(other_sum, other, own_sum * own); }
@@ -50,11 +50,11 @@ struct alignas(8) SoftmaxState {
 
   DEVICE SoftmaxState gathered() const { return {max, sum_across<1, 2>(sum)}; }
 
-  DEVICE Shares merge(SoftmaxState other) {
+  DEVICE MergeFactors merge(SoftmaxState other) {
     const float higher = fmaxf(max, other.max);
-    const Shares shares = {ex2(max - higher), ex2(other.max - higher)};
-    max = higher, sum = shares.merged(sum, other.sum);
-    return shares;
+    const MergeFactors factors = {ex2(max - higher), ex2(other.max - higher)};
+    max = higher, sum = factors.merged(sum, other.sum);
+    return factors;
   }
 
   // The factor that turns weighted sums into the output.
@@ -73,7 +73,7 @@ template <int TILES> DEVICE void rescale_rows(float (&sums)[TILES][4], const flo
 
 // Neighbouring columns.
 constexpr int VECTOR_COLUMNS = 4;
-using Sums = Vector<float, VECTOR_COLUMNS>;
+using Columns = Vector<float, VECTOR_COLUMNS>;
 
 // A partial is attention over some of the tokens: its state, and the weighted sums of their values. A thread holds
 // COUNT of its columns.
@@ -82,9 +82,9 @@ template <int COUNT> struct Partial {
   float sums[COUNT] = {};
 
   DEVICE void merge(Partial other) {
-    const Shares shares = state.merge(other.state);
+    const MergeFactors factors = state.merge(other.state);
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) sums[i] = shares.merged(sums[i], other.sums[i]);
+    for (int i = 0; i < COUNT; ++i) sums[i] = factors.merged(sums[i], other.sums[i]);
   }
 };
 

@@ -1,4 +1,4 @@
-// Exponentials and logarithms, which reference/elementary.py repeats exactly.
+// Exponentials and logarithms, which reference/ex2.py and reference/elementary.py repeat exactly.
 #pragma once
 #include "common/types.cuh"
 

@@ -46,4 +46,12 @@ DEVICE u32 widen_e4m3(u16 codes) {
 #endif
 }
 
+// Code i of two.
+DEVICE float e4m3_to_float(u16 codes, int i) { return to_float(F16{half_of(widen_e4m3(codes), i)}); }
+
+// Two floats that BF16 holds exactly, as codes are.
+DEVICE u32 exact_bf16_pair(float first, float second) {
+  return __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
+}
+
 }  // namespace metrale

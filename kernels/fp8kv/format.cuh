@@ -29,12 +29,10 @@ template <class Format> DEVICE float decode_scale(u32 stored) {
 
 // Two codes times their scale in float32, rounded to a BF16 pair.
 template <class Format> DEVICE u32 decode_codes(u16 codes, float scale) {
-  const u32 pair = widen_e4m3(codes);
-  const float low = to_float(F16{u16(pair)}), high = to_float(F16{u16(pair >> 16)});
+  const float low = e4m3_to_float(codes, 0), high = e4m3_to_float(codes, 1);
   if (!Format::IS_UE8M0) return round_to_pair<BF16>(low * scale, high * scale);
   // BF16 holds a code and a power of two exactly, which saves an instruction.
-  auto upper_halves = [](float a, float b) { return __byte_perm(__float_as_uint(a), __float_as_uint(b), 0x7632); };
-  return multiply_pairs<BF16>(upper_halves(low, high), upper_halves(scale, scale));
+  return multiply_pairs<BF16>(exact_bf16_pair(low, high), exact_bf16_pair(scale, scale));
 }
 
 template <class Format> DEVICE HalfPiece decode_piece(const CodePiece& codes, float scale) {

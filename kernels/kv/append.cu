@@ -23,10 +23,10 @@ __global__ void __launch_bounds__(CODEC_THREADS, Traits::Format::BLOCKS_PER_SM)
   __shared__ typename Encoder::Shared shared;
   const Batch& batch = params.batch;
   pdl_launch_dependents();
-  shared.fill(params.view);
-  Turn turn = {0, int(gridDim.x / batch.requests)};
-  int number = blockIdx.x / turn.blocks;
-  turn.block = blockIdx.x - number * turn.blocks;
+  shared.fill(threadIdx.x, CODEC_THREADS);
+  Split split = {0, int(gridDim.x / batch.requests)};
+  int number = blockIdx.x / split.count;
+  split.index = blockIdx.x - number * split.count;
   pdl_wait();
   if (!batch.counters) {
     const auto first_block = [&](int request) {
@@ -34,12 +34,12 @@ __global__ void __launch_bounds__(CODEC_THREADS, Traits::Format::BLOCKS_PER_SM)
     };
     number = batch.last_within(blockIdx.x, first_block);
     const int first = first_block(number);
-    turn = {int(blockIdx.x) - first, int(first_block(number + 1)) - first};
-    if (turn.block < 0 || turn.block >= turn.blocks) return;
+    split = {int(blockIdx.x) - first, int(first_block(number + 1)) - first};
+    if (split.index < 0 || split.index >= split.count) return;
   }
-  const Appending appending(batch, number, params.fresh.counts, turn.blocks * gridDim.y);
+  const Appending appending(batch, number, params.fresh.counts, split.count * gridDim.y);
   const Sequence sequence = {params.view, batch, params.fresh, appending.request, int(blockIdx.y)};
-  if (sequence.request.count && !sequence.request.is_bad()) Encoder::append(sequence, turn, shared);
+  if (sequence.request.count && !sequence.request.is_bad()) Encoder::append(sequence, split, shared);
 }
 
 // For a format that HAS_RING. More than SPARE_TOKENS would push tokens that their queries see out of the ring, so they

@@ -13,6 +13,9 @@ struct Request {
   DEVICE bool is_bad() const { return slot < 0; }
   DEVICE bool has(int token) const { return u32(token - first_token) < count; }
   DEVICE int before() const { return length - count; }
+  DEVICE bool operator==(const Request& other) const {
+    return first_token == other.first_token && count == other.count && length == other.length && slot == other.slot;
+  }
 
   DEVICE Request of_lane(int lane) const {
     const auto get = [&](int own) { return __shfl_sync(ALL_LANES, own, lane); };

@@ -19,15 +19,15 @@ __global__ void __launch_bounds__(CODEC_THREADS) dequantize_tokens(const __grid_
   using Decoder = typename Traits::Format::Decoder;
   __shared__ typename Decoder::Shared shared;
   pdl_launch_dependents();
-  shared.fill(params.view);
+  shared.fill(threadIdx.x, CODEC_THREADS);
   pdl_wait();
   const int heads = params.view.heads;
   const NewTokens none = {};
   Sequence sequence = {params.view, params.batch, none, params.batch.request(blockIdx.x / heads),
                        int(blockIdx.x % heads)};
   sequence.request.length = min(sequence.request.length, params.decoded.tokens);
-  const Turn turn = {int(blockIdx.y), int(gridDim.y)};
-  Decoder::dequantize(sequence, params.decoded, turn, Side(warp_id() % 2), warp_id() / 2, shared);
+  const Split split = {int(blockIdx.y), int(gridDim.y)};
+  Decoder::dequantize(sequence, params.decoded, split, Side(warp_id() % 2), warp_id() / 2, shared);
 }
 
 }  // namespace metrale::kv

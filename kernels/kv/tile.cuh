@@ -1,5 +1,5 @@
-// How one warp brings a tile of a sequence's tokens from the pool's blocks to shared memory. Its copies count on a
-// barrier, at which the caller then arrives.
+// How one warp brings a tile of a sequence's tokens from the pool's blocks to shared memory. The TMA's copies count on
+// a barrier. The caller then arrives at it, for any by cp.async too.
 #pragma once
 #include "attention/order.cuh"
 #include "kv/rows.cuh"
@@ -87,7 +87,6 @@ template <int BOX, int TOKENS = TILE_TOKENS> struct Boxes {
       for (int byte = 16 * lane_id(); byte < BYTES; byte += 16 * WARP)
         cp_async_16(shared_address(target_of(token) + byte), reinterpret_cast<const u8*>(source_of(at)), byte, true);
     });
-    cp_async_mbarrier_hold(full);
 #endif
     for_each<false>([&](int token, Place) { fill_with_nan(target_of(token), BYTES); });
   }
@@ -137,7 +136,6 @@ template <class F, int TOKENS = TILE_TOKENS> struct RowLoader {
                     rows + i / PIECES * of.view.token_bytes, i % PIECES * 16,
                     i % PIECES * 16 < F::COLUMNS * ITEM_BYTES);
     });
-    cp_async_mbarrier_hold(full);
 #endif
     boxes.template for_each<false>([&](int token, Place) { fill_rows_with_nan(tile, first_row + token, BOX); });
   }
@@ -164,8 +162,8 @@ DEVICE void gather_row(SwizzledTile<HEIGHT, WIDTH>& tile, int first_row, const v
   } else {
 #pragma unroll
     for (int piece = 0; piece < WIDTH / 8; ++piece)
-      cp_async_4(shared_address(&tile.piece(first_row + lane_g(), piece / 8, piece % 8)) + 4 * lane_t(),
-                 bytes + 2 * (dimension_of<RUN>(piece / 2, piece % 2 * 8) + RUN * lane_t()), exists);
+      cp_async<4>(shared_address(&tile.piece(first_row + lane_g(), piece / 8, piece % 8)) + 4 * lane_t(),
+                  bytes + 2 * (dimension_of<RUN>(piece / 2, piece % 2 * 8) + RUN * lane_t()), exists);
   }
 }
 

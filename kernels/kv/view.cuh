@@ -92,7 +92,7 @@ struct Sequence {
 
 // The blocks that encode or decode a sequence have four warps each, and take its tokens in turn.
 constexpr int CODEC_WARPS = 4, CODEC_THREADS = CODEC_WARPS * WARP;
-struct Turn { int block, blocks; };
+struct Split { int index, count; };  // of those blocks
 
 // Decoded tokens, float32 [request][token][head][columns].
 struct Decoded {
@@ -107,7 +107,7 @@ struct Decoded {
 
 // The Shared of an encoder, a decoder or a reader that needs none.
 struct NoTables {
-  DEVICE void fill(const View&) {}
+  DEVICE void fill(int thread, int threads) {}
 };
 
 }  // namespace metrale::kv

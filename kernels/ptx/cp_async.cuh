@@ -15,26 +15,17 @@ DEVICE void cp_async_16(u32 destination, const u8* source, int offset, bool insi
 #undef COPY
 }
 
-// Of 4, 8 or 16 bytes.
-template <int BYTES> DEVICE void cp_async(u32 destination, const u8* source) {
-  if constexpr (BYTES == 16) cp_async_16(destination, source, 0, true);
-  else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(destination), "l"(source), "n"(BYTES) : "memory");
-}
-
-// Of 4 bytes, or zeros.
-DEVICE void cp_async_4(u32 destination, const u8* source, bool inside) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
-               ::"r"(destination), "l"(source), "r"(4 * inside) : "memory");
+// Of 4, 8 or 16 bytes, or as many zeros.
+template <int BYTES> DEVICE void cp_async(u32 destination, const u8* source, bool inside = true) {
+  if constexpr (BYTES == 16) cp_async_16(destination, source, 0, inside);
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 ::"r"(destination), "l"(source), "n"(BYTES), "r"(BYTES * inside) : "memory");
 }
 
 // Arrives once this thread's earlier copies have landed.
 DEVICE void cp_async_mbarrier_arrive(Mbarrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
-}
-
-// Keeps the barrier's phase open until then, without being one of its arrivals.
-DEVICE void cp_async_mbarrier_hold(Mbarrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -12,8 +12,8 @@ template <class F> struct Cells {
   static constexpr int COUNT = 256, CODE_BITS = 10;  // room for the sum of a lane's codes
   u32 entries[COUNT];
 
-  DEVICE void fill() {
-    for (int cell = threadIdx.x; cell < COUNT; cell += blockDim.x) {
+  DEVICE void fill(int thread, int threads) {
+    for (int cell = thread; cell < COUNT; cell += threads) {
       int code = 0;
 #pragma unroll
       for (int i = 1; i < 1 << F::BITS; ++i) code += level_of<F>(i - 1) + level_of<F>(i) < 2 * (2 * cell - (COUNT - 1));
@@ -134,8 +134,11 @@ DEVICE void quantize_step(u32* fragments, HalfGroup<F>& stored, int step, float 
   const int rank = IS_KEYS ? lane_t() : lane_g();
   float square = squares[0], power = powers[0];
 #pragma unroll
-  for (int own = 1; own < OWN; ++own)
-    if (rank % OWN == own) square = squares[own], power = powers[own];
+  for (int own = 1; own < OWN; ++own) {
+    const u32 mask = rank % OWN == own ? ~0u : 0;  // a plain choice would become an index into local memory
+    square = __uint_as_float(select_bits(mask, __float_as_uint(squares[own]), __float_as_uint(square)));
+    power = __uint_as_float(select_bits(mask, __float_as_uint(powers[own]), __float_as_uint(power)));
+  }
   const float inverse = F::CELL_GAIN / sqrtf(square);
 #pragma unroll
   for (int own = 0; own < OWN; ++own) inverses[own] = __shfl_sync(ALL_LANES, inverse, lane_id() + (own - rank) * FIRST);

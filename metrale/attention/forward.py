@@ -100,7 +100,8 @@ def _launches(target: Target, work: Workload, has_cap: bool, output: np.dtype) -
     if found.prefill:
         each.append(Prefill(target, found.prefill, work, has_cap, output))
     if found.decode:
-        each.append(Decode(target, found.decode, work.gqa_ratio, has_cap))
-    team_rows = [kernel.team_rows for kernel in each]
-    merge = Merge(target, work, *team_rows) if any(team_rows) else None
+        each.append(Decode(target, found.decode, work, has_cap))
+    rows = [kernel.resident_rows for kernel in each]
+    splits = found.decode.splits if found.decode else 0
+    merge = Merge(target, work, splits, *rows) if any(rows) else None
     return _Launches(each, merge, PackedRouting(*found.routing))

@@ -2,6 +2,7 @@
 
 from .. import runtime
 from ..common.arrays import Array
+from ..common.divisor import FastDivisor, fast_divisor
 from ..kv.view import Target
 from ..reference.attention.order import TILE_TOKENS, chains_of
 from ..reference.attention.plans import PREFILL_ROWS, Workload
@@ -9,12 +10,11 @@ from ..reference.floats import F32
 from ..reference.gpu import ceil_div, round_up
 from ..reference.kv import Format
 from ..runtime import Kernel, Launch, Variant
-from ..runtime.structs import I32, U32, Pointer, Struct
+from ..runtime.structs import I32, U32, Pointer, Struct, zeroed
 from .inputs import Inputs
 from .output import Output
 
-MERGE_REGISTERS = 64
-_HEADER_FLOATS, _BLOCKS_PER_SM = 4, 32
+_HEADER_FLOATS, _WARPS_PER_SM = 4, 32
 
 
 class Partials(Struct):
@@ -23,6 +23,7 @@ class Partials(Struct):
     first_area: U32
     area_size: U32
     areas_are_by_query: U32
+    splits: FastDivisor
 
 
 class L2Prefetch(Struct):
@@ -48,43 +49,46 @@ def partial_tiles(form: Format, rows: int) -> float:
     return 8 * rows * form.width * F32.itemsize / (TILE_TOKENS * form.token_bytes())
 
 
-def _threads(target: Target, has_few_queries: bool) -> int:
-    return round_up(target.geometry.format.width, 32) if has_few_queries else 32
+def _block(target: Target, has_few_queries: bool) -> tuple[int, int]:
+    """Its queries, and the threads of each."""
+    return (1, round_up(target.geometry.format.width, 32)) if has_few_queries else (4, 32)
 
 
 def variant(target: Target, has_few_queries: bool) -> Variant[MergePartialsParams]:
     """Few queries have many partials each, so more threads load more of them at once."""
-    threads = _threads(target, has_few_queries)
+    queries, threads = _block(target, has_few_queries)
     ahead = 32 // ceil_div(target.geometry.format.width, threads)
-    return target.variant(MERGE_PARTIALS, THREADS=threads, AHEAD=ahead)
+    return target.variant(MERGE_PARTIALS, QUERIES=queries, THREADS=threads, AHEAD=ahead)
 
 
 class Merge:
-    """For kernels whose teams, all together, take so many rows at once."""
+    """For kernels whose blocks, all together, take so many rows at once."""
 
-    def __init__(self, target: Target, work: Workload, *team_rows: int) -> None:
+    def __init__(self, target: Target, work: Workload, splits: int, *rows: int) -> None:
         (form, _, _, kv_heads, _), _, device, gpu = target
         heads = kv_heads * work.gqa_ratio
         queries = work.tokens * heads
         # A unit's queries end at different tokens, and a window starts anywhere in a tile.
         area_size = min(chains_of(kv_heads), ceil_div(work.reach + PREFILL_ROWS, TILE_TOKENS) + 1)
-        are_by_query, first = queries <= sum(team_rows), queries * (1 + form.has_ring)
+        are_by_query, first = queries <= sum(rows), queries * (1 + form.has_ring)
         self._layouts = [
             (
                 queries,
-                first + sum(team_rows[:i]) * area_size * (not are_by_query),
+                first + sum(rows[:i]) * area_size * (not are_by_query),
                 area_size,
                 are_by_query,
+                fast_divisor(splits) if splits else zeroed(FastDivisor),
             )
-            for i in range(len(team_rows))
+            for i in range(len(rows))
         ]
-        count = first + min(queries, sum(team_rows)) * area_size
+        count = first + min(queries, sum(rows)) * area_size
         self._shape, self._device = (count, _HEADER_FLOATS + form.width), device
         self._ratio, has_few = work.gqa_ratio, queries <= 2 * gpu.sms
-        grid = work.tokens, min(heads, ceil_div(_BLOCKS_PER_SM * gpu.sms, work.tokens))
-        threads = _threads(target, has_few)
+        at_once, threads = _block(target, has_few)
+        resident = _WARPS_PER_SM * gpu.sms // at_once
+        grid = work.tokens, min(ceil_div(heads, at_once), max(resident // work.tokens, 1))
         self._merge = Launch(
-            variant(target, has_few), device, grid, threads, shared_bytes=1, pdl=True
+            variant(target, has_few), device, grid, at_once * threads, shared_bytes=1, pdl=True
         )
 
     def workspace(self) -> tuple[Array, list[Partials]]:

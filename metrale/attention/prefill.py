@@ -2,17 +2,36 @@
 
 import numpy as np
 
+from .. import runtime
 from ..kv.view import Descriptors, Store, Target
 from ..reference.attention.order import TILE_TOKENS, chains_of
-from ..reference.attention.plans import PREFILL_ROWS, PromptPlan, Workload
+from ..reference.attention.plans import (
+    PREFILL_ROWS,
+    PromptPlan,
+    Workload,
+    expander_bytes,
+    slot_bytes,
+)
 from ..reference.gpu import ceil_div
 from ..runtime import Kernel, Launch, Variant
-from ..runtime.structs import U32, Struct
+from ..runtime.structs import I32, U32, Pointer, Struct, zeroed
 from .inputs import Inputs
 from .output import Output
 from .partials import Partials, partial_tiles
 
-_THREADS, _PRODUCER_TOKENS = 384, TILE_TOKENS // 4
+_THREADS, _EXPAND_THREADS, _PRODUCER_TOKENS = 384, 128, TILE_TOKENS // 4
+
+
+class ExpandedTiles(Struct):
+    slots: Pointer
+    tokens_per_query: U32
+
+
+class ExpandParams(Struct):
+    descriptors: Descriptors
+    inputs: Inputs
+    expanded: ExpandedTiles
+    gqa_ratio: I32
 
 
 class PrefillParams(Struct):
@@ -20,12 +39,30 @@ class PrefillParams(Struct):
     inputs: Inputs
     output: Output
     partials: Partials
-    teams: U32
+    expanded: ExpandedTiles
+    resident: U32
 
 
 PREFILL = Kernel(
     "attention/prefill/kernel.cu", "attention::prefill::prefill_attention", PrefillParams
 )
+EXPAND = Kernel("attention/prefill/expand.cu", "attention::prefill::expand_tiles", ExpandParams)
+_NOTHING_EXPANDED = zeroed(ExpandedTiles)
+
+
+def _expand_bytes(target: Target) -> int:
+    form = target.geometry.format
+    return slot_bytes(form) + expander_bytes(form, 1) + 1024
+
+
+def expand_variant(target: Target) -> Variant[ExpandParams]:
+    box_tokens = target.box_tokens(_PRODUCER_TOKENS)
+    return target.variant(
+        EXPAND,
+        box_tokens,
+        SLOT_BYTES=slot_bytes(target.geometry.format),
+        SHARED_BYTES=_expand_bytes(target),
+    )
 
 
 def variant(
@@ -52,22 +89,38 @@ class Prefill:
     def __init__(
         self, target: Target, plan: PromptPlan, work: Workload, has_cap: bool, output: np.dtype
     ) -> None:
-        (form, _, _, kv_heads, _), self._teams = target.geometry, target.gpu.sms
+        (form, _, _, kv_heads, _), self._sms = target.geometry, target.gpu.sms
         items = ceil_div(work.tokens * work.gqa_ratio, PREFILL_ROWS) * kv_heads
         # Persistent blocks save 4 to 6% on one request. On four they lose 18% on an H100,
         # since the GPU balances requests of any lengths better.
-        blocks = min(items, self._teams) if work.requests == 1 else items
-        self.team_rows = self._teams * plan.split_rows
+        blocks = min(items, self._sms) if work.requests == 1 else items
+        self.resident_rows = self._sms * plan.split_rows
         self._box_tokens = target.box_tokens(_PRODUCER_TOKENS)
         self._attention = Launch(
             variant(target, plan, work.gqa_ratio, has_cap, output),
             target.device,
-            max(blocks, self._teams) if plan.split_rows else blocks,
+            max(blocks, self._sms) if plan.split_rows else blocks,
             _THREADS,
             shared_bytes=plan.shared_bytes(form),
             pdl=True,
         )
+        self._expansion, self._device = None, target.device
+        if tiles := work.tokens * plan.expanded_tokens // TILE_TOKENS:
+            grid = target.device, (2 * tiles, kv_heads), _EXPAND_THREADS
+            launch = Launch(
+                expand_variant(target), *grid, shared_bytes=_expand_bytes(target), pdl=True
+            )
+            shape = tiles, kv_heads, 2, slot_bytes(form)
+            self._expansion = launch, shape, plan.expanded_tokens, work.gqa_ratio
 
     def __call__(self, store: Store, inputs: Inputs, partials: Partials, output: Output) -> None:
         descriptors = store.descriptors(self._box_tokens)
-        self._attention(PrefillParams(descriptors, inputs, output, partials, self._teams))
+        expanded = _NOTHING_EXPANDED
+        if self._expansion:
+            expand, shape, tokens_per_query, gqa_ratio = self._expansion
+            memory = runtime.empty(
+                shape, np.dtype(np.uint8), self._device, workspace="expanded tiles"
+            )
+            expanded = ExpandedTiles(memory.data.ptr, tokens_per_query)
+            expand(ExpandParams(descriptors, inputs, expanded, gqa_ratio))
+        self._attention(PrefillParams(descriptors, inputs, output, partials, expanded, self._sms))

@@ -17,9 +17,11 @@ NEVER = (1 << 31) - 1
 
 _BUSY_SHARE = 0.6  # of the SMs, from which a request's whole units beat its split ones
 _SHORT_REACH = 4 * TILE_TOKENS  # is not worth a merge
-_DECODE_PARTIALS, _PREFILL_PARTIALS = 1024, 4096  # bound the workspace of a team
+_PREFILL_PARTIALS = 4096  # bound a block's workspace
+_REUSED_ROWS = 4 * PREFILL_ROWS  # from which expanding a tile once pays for another launch
+_MOST_EXPANDED_A_QUERY, _MOST_EXPANDED = 8, 1 << 16  # tokens, which bound that workspace
 _BYTES_IN_FLIGHT = 64 << 10  # of an SM
-_ALIGNMENT, _MOST_STAGES, _PREFILL_SLOTS = 1024, 4, 6
+_ALIGNMENT, _MOST_STAGES, _PREFILL_SLOTS = 1024, 8, 6
 
 
 class Workload(NamedTuple):
@@ -38,17 +40,18 @@ class Plan(NamedTuple):
 
     rows: int
     """The queries in a tile."""
-    teams: int
-    """In a block, which has an SM to itself."""
     stages: int
-    """Of each team."""
+    buffers: int
+    """Each holds a tile's scores."""
+    splits: int = 0
+    """The blocks for each KV head of each request (split-KV), or 0 for stream-K."""
 
     def shared_bytes(self, form: Format) -> int:
         """No less than the size of the kernel's Shared."""
-        given = 2 * (self.rows + 1) * 2 * form.width if self.rows <= 8 else 0
-        row = form.query_copies * 2 * round_up(form.width, 32) + 876
-        team = self.stages * stage_bytes(form) + round_up(self.rows * row + given + 640, _ALIGNMENT)
-        return self.teams * team + max(form.table_bytes, _ALIGNMENT)
+        staged = 4 * (self.rows + 1) * 2 * form.width if self.rows <= 8 and form.width <= 128 else 0
+        row = form.query_copies * 2 * round_up(form.width, 32) + self.buffers * 560
+        notes = round_up(self.rows * row + staged + 1024, _ALIGNMENT)
+        return self.stages * stage_bytes(form) + form.table_bytes + notes
 
 
 class PromptPlan(NamedTuple):
@@ -58,13 +61,12 @@ class PromptPlan(NamedTuple):
     """Each holds a tile's keys or its values."""
     split_rows: int = 0
     """The queries in a unit of a request that is split, or 0 if none is."""
+    expanded_tokens: int = 0
+    """For each query, that a kernel before it expands into a workspace."""
 
     def shared_bytes(self, form: Format) -> int:
-        tile = TILE_TOKENS * round_up(2 * form.width, CHUNK_BYTES)
-        staged = round_up(8 * form.staged_bytes(TILE_TOKENS // 4), _ALIGNMENT)
-        means = form.has_ring * tile // 16
-        notes = round_up(self.slots * (means + 4 * TILE_TOKENS + 32) + 4096, _ALIGNMENT)
-        return (form.query_copies + self.slots) * tile + form.table_bytes + staged + notes
+        queries = form.query_copies * PREFILL_ROWS * round_up(2 * form.width, CHUNK_BYTES)
+        return queries + self.slots * slot_bytes(form) + expander_bytes(form, 2) + 5 * _ALIGNMENT
 
 
 class Routing(NamedTuple):
@@ -85,6 +87,17 @@ def stage_bytes(form: Format) -> int:
     return round_up(form.stage_bytes(TILE_TOKENS), _ALIGNMENT)
 
 
+def slot_bytes(form: Format) -> int:
+    """The size of its Expander's Slot: rows, their scales, and perhaps eight rows for means."""
+    rows, has_scales = TILE_TOKENS + 8 * form.has_ring, form.staged_bytes(TILE_TOKENS) > 0
+    return rows * round_up(2 * form.width, CHUNK_BYTES) + has_scales * _ALIGNMENT
+
+
+def expander_bytes(form: Format, sides: int) -> int:
+    """Of shared memory, for the tables and for so many sides of a stored tile."""
+    return form.table_bytes + round_up(4 * sides * form.staged_bytes(TILE_TOKENS // 4), _ALIGNMENT)
+
+
 @lru_cache(maxsize=4096)
 def plans(geometry: Geometry, work: Workload, gpu: Gpu) -> Plans:
     form, heads, ratio = geometry.format, geometry.kv_heads, work.gqa_ratio
@@ -94,43 +107,57 @@ def plans(geometry: Geometry, work: Workload, gpu: Gpu) -> Plans:
     has_chunk = not is_known and (work.tokens - work.requests) * ratio >= PREFILL_ROWS // 2
     has_prefill = gpu.is_hopper and form.width <= form.prefill_width
     if not has_prefill or (rows <= form.decode_rows and not has_chunk):
-        return Plans(_decode_plan(geometry, work, rows, gpu), None, Routing())
+        decode = _decode_plan(form, rows, gpu)
+        return Plans(_with_splits(decode, geometry, work, gpu), None, Routing())
 
     options = map(PromptPlan, range(_PREFILL_SLOTS, 1, -1))
     prefill = next(each for each in options if each.shared_bytes(form) <= gpu.shared_bytes(1))
     busy_rows = max(int(_BUSY_SHARE * gpu.sms * PREFILL_ROWS / heads), PREFILL_ROWS)
+    most_rows = rows if is_known else work.tokens * ratio
+    if form.staged_bytes(TILE_TOKENS) and most_rows >= max(busy_rows, _REUSED_ROWS):
+        useful = ceil_div(work.requests * work.reach, work.tokens)
+        allowed = min(_MOST_EXPANDED_A_QUERY, max(_MOST_EXPANDED // work.tokens, 1))
+        prefill = prefill._replace(expanded_tokens=min(useful, allowed))
     if is_known and (rows >= busy_rows or work.reach <= _SHORT_REACH):
         return Plans(None, prefill, Routing(0, 0))
     prefill = prefill._replace(split_rows=_PREFILL_PARTIALS // chains)
     if is_known or ratio > form.decode_rows:
         return Plans(None, prefill, Routing(0, busy_rows))
     # Beside long chunks, the others are most likely single steps.
-    decode = _decode_plan(geometry, work, rows if rows <= form.decode_rows else ratio, gpu)
+    decode = _decode_plan(form, rows if rows <= form.decode_rows else ratio, gpu)
     return Plans(decode, prefill, Routing(form.decode_rows + 1, busy_rows))
 
 
-def _decode_plan(geometry: Geometry, work: Workload, rows_needed: int, gpu: Gpu) -> Plan:
-    """As many rows and teams as are of use, as far as registers and shared memory allow."""
-    form, heads = geometry.format, geometry.kv_heads
-    rows_needed = min(rows_needed, _DECODE_PARTIALS // chains_of(heads))
+def _decode_plan(form: Format, rows_needed: int, gpu: Gpu) -> Plan:
+    """As many rows and stages as are of use, as far as registers and shared memory allow."""
     most_rows = min(max(next_power_of_two(rows_needed), 4), 32 if form.width <= 128 else 16)
-    units = (
-        work.requests * heads * ceil_div(work.tokens * work.gqa_ratio, work.requests * most_rows)
-    )
-    teams_needed = ceil_div(units * ceil_div(work.reach, TILE_TOKENS), gpu.sms)
     options = (
-        Plan(rows, teams, stages)
-        for least_stages in (2, 1)
+        Plan(rows, stages, min(stages, 4 - form.tile_stages))
+        for least_stages in (3, 2, 1)
         for rows in (32, 16, 8, 4)
-        for teams in range(2 if teams_needed > 1 else 1, 0, -1)
-        for stages in range(_stages_needed(form, teams), least_stages - 1, -1)
+        for stages in range(_stages_needed(form), least_stages - 1, -1)
         if rows <= most_rows
     )
     return next(each for each in options if each.shared_bytes(form) <= gpu.shared_bytes(1))
 
 
-def _stages_needed(form: Format, teams: int) -> int:
+def _with_splits(plan: Plan, geometry: Geometry, work: Workload, gpu: Gpu) -> Plan:
+    """Split-KV starts sooner than stream-K, so it is used where no lengths can unbalance it."""
+    form, heads = geometry.format, geometry.kv_heads
+    tiles = ceil_div(work.reach, TILE_TOKENS)
+    chains = min(chains_of(heads), tiles)
+    splits = min(gpu.sms // (work.requests * heads), chains + form.has_ring)
+    if not splits or work.tokens * work.gqa_ratio > work.requests * plan.rows:
+        return plan
+    if ceil_div(chains, splits) > max(ceil_div(heads * chains, gpu.sms), 2 * (tiles == chains)):
+        return plan
+    if splits >= tiles:  # a block has one tile, so it can leave room for the kernel before
+        plan = plan._replace(stages=min(plan.stages, 2), buffers=1)
+    return plan._replace(splits=splits)
+
+
+def _stages_needed(form: Format) -> int:
     """More bytes in flight only lengthen the memory's queues, which cost 3 to 7% on an H100."""
     stage = TILE_TOKENS * form.token_bytes() / form.tile_stages
-    held = form.tile_stages == 1  # such a stage is in use throughout its tile
-    return min(max(round(_BYTES_IN_FLIGHT / (teams * stage)) + held, 2), _MOST_STAGES)
+    held = 2 * (form.tile_stages == 1)  # such a stage is in use throughout its tile
+    return min(max(round(_BYTES_IN_FLIGHT / stage) + held, 4), _MOST_STAGES)

@@ -30,6 +30,7 @@ from metrale.reference.floats import BF16, F16, F32
 
 ONE_SM, SEVEN_SMS, PORTABLE = Gpu(90, 1), Gpu(90, 7), PORTABLE_ON_H100
 PROMPTS = [(0, 140), (300, 70), (0, 33)]
+CHUNKS = [(1300, 130), (5, 1), (0, 400), (200, 40)]
 FORTY = [(request * 37 % 200, request % 3) for request in range(40)]
 THOUSAND = [
     (request % 7 + 70 * (request % 400 == 300), request % 50 > 0) for request in range(1100)
@@ -62,6 +63,13 @@ CASES = {
     # Whole and split requests in one call.
     "bf16-prompts-256": Case("bf16", 64, 1, 1, 256, PROMPTS, ONE_SM),
     "3bit-prompts": Case("3bit", 64, 1, 3, 128, PROMPTS, ONE_SM),
+    # Tiles that are expanded once. The first request has more than its room in the workspace.
+    "fp8-expanded": Case("fp8", 16, 1, 4, 64, CHUNKS, ONE_SM, padding=3),
+    "4bit-expanded": Case("4bit", 16, 1, 4, 64, CHUNKS, ONE_SM, fill=NAN),
+    "2bit-expanded-window": Case("2bit", 48, 2, 3, 80, CHUNKS, SEVEN_SMS, window=500, fill=NAN),
+    # Split-KV, with two tiles of queries in one request.
+    "bf16-uneven-splits": Case("bf16", 16, 2, 4, 128, [(900, 2), (70, 0), (1000, 1)]),
+    "4bit-uneven-splits": Case("4bit", 16, 2, 4, 128, [(900, 2), (70, 0), (1000, 1)], Gpu(90, 30)),
     # Prompts that the decode kernel serves.
     "fp8-prompts-200": Case("fp8", 48, 1, 1, 200, PROMPTS, SEVEN_SMS, dtype=F32, fill=NAN),
     "bf16-portable": Case("bf16", 24, 1, 3, 72, MIXED, PORTABLE, padding=2, fill=NAN),
@@ -127,7 +135,9 @@ def test_the_cases_take_every_path():
     assert kernels == {(True, False), (False, True), (True, True)}
     assert {each.decode.rows for each in found if each.decode} == {4, 8, 16, 32}
     assert {each.prefill.split_rows > 0 for each in found if each.prefill} == {False, True}
-    assert {each.decode.teams for each in found if each.decode} == {1, 2}
+    assert {each.prefill.expanded_tokens for each in found if each.prefill} >= {0, 4, 8}
+    assert {each.decode.buffers for each in found if each.decode} == {1, 2, 3}
+    assert {each.decode.splits > 0 for each in found if each.decode} == {False, True}
 
 
 @pytest.mark.gpu

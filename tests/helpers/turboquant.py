@@ -131,6 +131,8 @@ def variants(gpu):
         yield decode.variant(target, few.decode, 4, has_cap)
         if many.prefill:
             yield prefill.variant(target, many.prefill, 4, has_cap, dtype)
+        if many.prefill and form.staged_bytes(1):
+            yield prefill.expand_variant(target)
         if form.has_ring:
             yield target.variant(kernels.ADVANCE_RING)
     yield Target(Layout(1, 1, 64, 1, "qjl").geometry, BF16, 0, gpu).variant(ROTATE)

@@ -10,7 +10,7 @@ template <class C> class Consumer {
   using F = typename C::Format;
   using Element = typename F::Element;
   using Expander = typename F::Expander;
-  static constexpr int STEPS = TILE_TOKENS / MMA_DEPTH, SUMS = sizeof(Sums<C>) / sizeof(float);
+  static constexpr int STEPS = TILE_TOKENS / MMA_DEPTH, SUMS = sizeof(Accumulators<C>) / sizeof(float);
   using Products = float[TILE_TOKENS / MMA_COLUMNS][4];
   using Weights = u32[STEPS][4];
 
@@ -48,7 +48,7 @@ template <class C> class Consumer {
   bool is_alone = false;  // whether the work has rows for the first warpgroup only
   PipelineState at;
   SoftmaxState chain[2], total[2];
-  Sums<C> sums, totals;
+  Accumulators<C> sums, totals;
 
   DEVICE int warpgroup() const { return warp / WARPGROUP_WARPS; }
   DEVICE int row_of(int half) const { return warp * MMA_ROWS + 8 * half + lane_g(); }
@@ -68,10 +68,7 @@ template <class C> class Consumer {
     return slot;
   }
 
-  DEVICE void release(int slot) {
-    __syncwarp();
-    if (elect_one()) shared.pipeline.empty[slot].arrive();
-  }
+  DEVICE void release(int slot) { shared.pipeline.empty[slot].arrive(); }
 
   DEVICE void copy_queries(const Work<C>& work) {
     if (!uniform(work.rows)) return;
@@ -93,18 +90,19 @@ template <class C> class Consumer {
 #pragma unroll
     for (int step = 0; step < F::SLICES; ++step)
       wgmma_ss<typename Kind::Key>(products, shared.queries[Kind::IS_ROTATED][warpgroup()].step(step),
-                                   shared.slots[slot].step(step), step > 0);
+                                   shared.slots[slot].tile.step(step), step > 0);
     if constexpr (Kind::IS_ROTATED) {
 #pragma unroll
       for (int step = 0; step < F::SLICES; ++step)
-        wgmma_ss<Element>(biases, shared.queries[0][warpgroup()].step(step), shared.expander.means[slot].step(step),
+        wgmma_ss<Element>(biases, shared.queries[0][warpgroup()].step(step), shared.slots[slot].means.step(step),
                           step > 0);
     }
     wgmma_commit();
   }
 
   template <class Kind> DEVICE void start_adding(const Weights& weights, int slot, bool starts_chain) {
-    const u64 first = mn_major_descriptor(shared_address(&shared.slots[slot]), sizeof(shared.slots[0].chunks[0]));
+    const auto& tile = shared.slots[slot].tile;
+    const u64 first = mn_major_descriptor(shared_address(&tile), sizeof(tile.chunks[0]));
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
@@ -114,20 +112,22 @@ template <class C> class Consumer {
     wgmma_commit();
   }
 
-  DEVICE float2 scales_of(int slot, int eight) const {
-    return reinterpret_cast<const float2*>(shared.scales[slot].of_tokens)[4 * eight + lane_t()];
+  template <class Kind> DEVICE float2 scales_of(int slot, int eight, float otherwise) const {
+    if constexpr (!Kind::HAS_SCALES) return {otherwise, otherwise};
+    else return reinterpret_cast<const float2*>(shared.slots[slot].scales)[4 * eight + lane_t()];
   }
 
   // A lane's column i % 2 of the biases is the group 2t + i % 2.
   template <class Kind> DEVICE void score(Products& products, float (&biases)[1][4], int slot) const {
     const float factor = params.inputs.factor;
     float bias[2];
+    if constexpr (Kind::IS_ROTATED)
 #pragma unroll
-    for (int i = 0; Kind::IS_ROTATED && i < 4; ++i)
-      biases[0][i] = biases[0][i] * shared.scales[slot].of_means[lane_t() % 2 * 2 + i % 2] * factor;
+      for (int i = 0; i < 4; ++i)
+        biases[0][i] = biases[0][i] * shared.slots[slot].mean_steps[lane_t() % 2 * 2 + i % 2] * factor;
 #pragma unroll
     for (int eight = 0; eight < 2 * STEPS; ++eight) {
-      const float2 scales = Kind::HAS_SCALES ? scales_of(slot, eight) : float2{factor, factor};
+      const float2 scales = scales_of<Kind>(slot, eight, factor);
 #pragma unroll
       for (int half = 0; Kind::IS_ROTATED && eight % 4 == 0 && half < 2; ++half)
         bias[half] = __shfl_sync(ALL_LANES, biases[0][2 * half + eight / 4 % 2], eight / 8, 4);
@@ -164,7 +164,7 @@ template <class C> class Consumer {
   template <class Kind> DEVICE void round_weights(Weights& weights, const Products& exact, int slot) const {
 #pragma unroll
     for (int eight = 0; eight < 2 * STEPS; ++eight) {
-      const float2 scales = Kind::HAS_SCALES ? scales_of(slot, eight) : float2{1.f, 1.f};
+      const float2 scales = scales_of<Kind>(slot, eight, 1.f);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         weights[eight / 2][eight % 2 * 2 + half] = round_to_pair<typename Kind::Value>(
@@ -173,11 +173,11 @@ template <class C> class Consumer {
   }
 
   DEVICE void merge_chain() {
-    const Shares shares[2] = {total[0].merge(chain[0].gathered()), total[1].merge(chain[1].gathered())};
+    const MergeFactors factors[2] = {total[0].merge(chain[0].gathered()), total[1].merge(chain[1].gathered())};
     chain[0] = chain[1] = SoftmaxState::empty();
 #pragma unroll
     for (int i = 0; i < SUMS; ++i)
-      totals[i / 4][i % 4] = shares[i % 4 / 2].merged(totals[i / 4][i % 4], sums[i / 4][i % 4]);
+      totals[i / 4][i % 4] = factors[i % 4 / 2].merged(totals[i / 4][i % 4], sums[i / 4][i % 4]);
   }
 
   // It has no branch, so that the work on the sums fills the time that the exponentials take.

@@ -5,7 +5,7 @@
 namespace metrale::attention::prefill {
 
 // Of a lane's two rows. Columns past PASS_WIDTH only round up to one of wgmma's widths.
-template <class C> using Sums = float[ceil_div(C::PASS_WIDTH, 32) * 4][4];
+template <class C> using Accumulators = float[ceil_div(C::PASS_WIDTH, 32) * 4][4];
 
 // Word i of the quad's lane t becomes word t of lane i.
 DEVICE void transpose_in_quad(u32 (&words)[4]) {
@@ -57,7 +57,7 @@ template <class C> struct Epilogue {
 
   // As number_of(row). The sums of exact values have their columns in the rotation's order.
   template <class NumberOf>
-  DEVICE void store_partial(int pass, const SoftmaxState (&states)[2], const Sums<C>& sums, bool is_exact,
+  DEVICE void store_partial(int pass, const SoftmaxState (&states)[2], const Accumulators<C>& sums, bool is_exact,
                             NumberOf number_of) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -78,7 +78,7 @@ template <class C> struct Epilogue {
     }
   }
 
-  DEVICE void write(int pass, SoftmaxState (&states)[2], Sums<C>& sums) {
+  DEVICE void write(int pass, SoftmaxState (&states)[2], Accumulators<C>& sums) {
     const Inputs& in = params.inputs;
     if (in.sinks) {
       const auto kept = [&](int half) {

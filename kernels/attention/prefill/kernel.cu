@@ -29,10 +29,11 @@ __global__ void __launch_bounds__(THREADS, 1) prefill_attention(const __grid_con
   static_assert(sizeof(Shared<C>) <= C::SHARED_BYTES, "the launch gives too little shared memory");
   Shared<C>& shared = dynamic_shared<Shared<C>>();
   const int warp = warp_id();
-  shared.pipeline.init(C::SLOTS, THREADS, WARPGROUP_WARPS, CONSUMERS * WARPGROUP_WARPS);
+  // Every thread arrives for itself, since racecheck does not accept one lane for its warp.
+  shared.pipeline.init(C::SLOTS, THREADS, WARPGROUP_THREADS, CONSUMERS * WARPGROUP_THREADS);
   shared.work_pipeline.init(WORK_STAGES, THREADS, 1, THREADS);
   if (warp < 2 * WARPGROUP_WARPS && elect_one()) shared.landed[warp / 2][warp % 2].init(1);
-  shared.expander.fill(threadIdx.x, THREADS);
+  shared.tables.fill(threadIdx.x, THREADS);
   fence_mbarrier_init();
   __syncthreads();
   pdl_wait();

@@ -1,6 +1,6 @@
 // Fills the slots with each tile's keys and then its values. Each of the four warps takes 32 of the tokens. The TMA
 // brings plain rows straight there. Any other format goes through its Expander, which keeps the codes exact and leaves
-// the scales beside them, so that the sums are those of decode attention.
+// the scales beside them, so that the sums are those of decode attention. A tile that expand.cu has done is only copied.
 #pragma once
 #include "attention/prefill/shared.cuh"
 
@@ -20,8 +20,7 @@ template <class C> class Producer {
   DEVICE int first_row() const { return rank * kv::WARP_TOKENS; }
 
   DEVICE void commit() {
-    __syncwarp();
-    if (elect_one()) shared.pipeline.full[at.stage].arrive();
+    shared.pipeline.full[at.stage].arrive();
     at.advance(C::SLOTS);
   }
 
@@ -57,7 +56,7 @@ template <class C> class Producer {
       found |= 1u << row + lane_g();
     }
     if constexpr (HAS_SCALES)
-      if (float& scale = shared.scales[at.stage].of_tokens[first_row() + lane_id()]; scale * 0.f != 0.f)
+      if (float& scale = shared.slots[at.stage].scales[first_row() + lane_id()]; scale * 0.f != 0.f)
         scale = 0.f, found |= 1u << lane_id();
     found = __reduce_or_sync(ALL_LANES, found);
     if (lane_id() == 0) shared.non_finite[at.stage][rank] = found;
@@ -74,7 +73,7 @@ template <class C> class Producer {
          order.advance()) {
       const Loader loader = loader_of(work, sequence, order.first_token());
       shared.pipeline.wait_empty(at);
-      loader.load(shared.slots[at.stage], kv::KEYS, shared.pipeline.full[at.stage], false, first_row());
+      loader.load(shared.slots[at.stage].tile, kv::KEYS, shared.pipeline.full[at.stage], false, first_row());
       commit();
       const auto load_values = [&](Mbarrier& full) {
         loader.load(shared.values(at.stage), kv::VALUES, full, false, first_row(), pass * C::Values::CHUNKS);
@@ -92,29 +91,43 @@ template <class C> class Producer {
     }
   }
 
+  DEVICE void copy_expanded(const Work<C>& work, const kv::Sequence& sequence, int first, kv::Side side) {
+    shared.pipeline.wait_empty(at);
+    if (rank == 0 && elect_one()) {
+      Mbarrier& full = shared.pipeline.full[at.stage];
+      const auto& source = params.expanded.at<F>(sequence, u32(first) / TILE_TOKENS - work.expanded.begin, side);
+      full.expect_tx(sizeof(source));
+      bulk_load(shared_address(&shared.slots[at.stage]), &source, sizeof(source), full, false);
+    }
+    commit();
+  }
+
+  DEVICE void expand(const Work<C>& work, const kv::Sequence& sequence, int first, kv::Side side) {
+    wait_for_own(side);
+    shared.pipeline.wait_empty(at);
+    Expander::expand(shared.slots[at.stage], shared.stored[rank][side], shared.tables, rank, side, sequence,
+                     params.inputs.factor);
+    if (const Range unmasked = work.unmasked.shifted(-first); side && !unmasked.covers(0, TILE_TOKENS))
+      zero_non_finite<BF16, F::Reader::HAS_RAW_VALUES, true>(unmasked);
+    fence_proxy_async();
+    commit();
+  }
+
   // A side's stored bytes for the next tile are on their way while the other side is expanded.
   DEVICE void expand_tiles(const Work<C>& work) {
-    const auto fetch = [&](const Loader& loader, kv::Side side) {
-      start_own(side, [&](Mbarrier& landed) { loader.load(shared.expander.stored[rank][side], side, landed); });
-    };
     TileOrder<C::CHAINS> next = {work.tiles, work.first_part, work.end_chain()};
 #pragma unroll 1
     for (int first = -1; first >= 0 || next.exists();) {
       const kv::Sequence sequence = work.sequence(params.inputs);
-      const Loader loader = loader_of(work, sequence, next.first_token());
+      const bool is_copied = uniform(first >= 0 && work.finds_expanded(first));
+      const bool fetches = uniform(next.exists() && !work.finds_expanded(next.first_token()));
+      const Loader loader = loader_of(work, sequence, fetches ? next.first_token() : -TILE_TOKENS);
 #pragma unroll
-      for (int side = kv::KEYS; side <= kv::VALUES; ++side) {
-        if (first >= 0) {
-          wait_for_own(kv::Side(side));
-          shared.pipeline.wait_empty(at);
-          Expander::expand(shared.expander, rank, kv::Side(side), shared.slots[at.stage], at.stage,
-                           shared.scales[at.stage], sequence, params.inputs.factor);
-          if (const Range unmasked = work.unmasked.shifted(-first); side && !unmasked.covers(0, TILE_TOKENS))
-            zero_non_finite<BF16, F::Reader::HAS_RAW_VALUES, true>(unmasked);
-          fence_proxy_async();
-          commit();
-        }
-        if (next.exists()) fetch(loader, kv::Side(side));
+      for (int number = kv::KEYS; number <= kv::VALUES; ++number) {
+        const kv::Side side = kv::Side(number);
+        if (is_copied) copy_expanded(work, sequence, first, side);
+        else if (first >= 0) expand(work, sequence, first, side);
+        if (fetches) start_own(side, [&](Mbarrier& landed) { loader.load(shared.stored[rank][side], side, landed); });
       }
       first = next.first_token();
       if (next.exists()) next.advance();
@@ -126,20 +139,21 @@ template <class C> class Producer {
     const Inputs& in = params.inputs;
     const kv::Sequence sequence = work.sequence(in);
 #pragma unroll 1
-    for (int tile = 0; tile < work.exact_tiles(); ++tile) {
-      const Range first = work.visible_to(in, work.first_row_of_exact(tile));
-      const Range seen = {first.begin, work.visible_to(in, work.first_row_of_exact(tile + 1) - 1).end};
+    for (int number = 0; number < work.exact_tiles(); ++number) {
+      const Range first = work.visible_to(in, work.first_row_of_exact(number));
+      const Range seen = {first.begin, work.visible_to(in, work.first_row_of_exact(number + 1) - 1).end};
       const kv::ExactLoader<F> loader = {
           {sequence}, params.descriptors.sides, {seen, first.end}, in.shortest(work.request)};
 #pragma unroll 1
       for (int side = kv::KEYS; side <= kv::VALUES; ++side) {
         shared.pipeline.wait_empty(at);
-        if (side == kv::KEYS) loader.template gather<kv::IN_ORDER>(shared.slots[at.stage], kv::KEYS, first_row());
-        else loader.template gather<F::RUN>(shared.slots[at.stage], kv::VALUES, first_row());
+        auto& tile = shared.slots[at.stage].tile;
+        if (side == kv::KEYS) loader.template gather<kv::IN_ORDER>(tile, kv::KEYS, first_row());
+        else loader.template gather<F::RUN>(tile, kv::VALUES, first_row());
         cp_async_wait_all();
         if (!loader.is_served()) {
           __syncwarp();
-          kv::fill_rows_with_nan(shared.slots[at.stage], first_row(), kv::WARP_TOKENS);
+          kv::fill_rows_with_nan(tile, first_row(), kv::WARP_TOKENS);
         }
         if (side == kv::VALUES) zero_non_finite<typename F::Element, true, false>({});
         fence_proxy_async();
@@ -154,12 +168,12 @@ template <class C> class Producer {
 
   // The first warp also finds the work, one item ahead.
   DEVICE void run(u32 block, u32 blocks) {
-    if (rank == 0) shared.schedulers[lane_id()] = {params.inputs, block, params.teams};
+    if (rank == 0) shared.schedulers[lane_id()] = {params.inputs, params.partials, block, params.resident};
 #pragma unroll 1
     for (u32 wave = 0;; ++wave) {
       if (rank == 0) {
         Scheduler<C> scheduler = shared.schedulers[lane_id()];
-        const Work<C> found = scheduler.next(params.inputs, block, blocks);
+        const Work<C> found = scheduler.next(params.inputs, params.expanded, block, blocks);
         shared.schedulers[lane_id()] = scheduler;
         shared.work_pipeline.producer_acquire(wave);
         if (elect_one()) shared.works[wave % WORK_STAGES] = found, shared.work_pipeline.producer_commit(wave);

@@ -12,7 +12,8 @@ struct PrefillParams {
   Inputs inputs;
   Output output;
   Partials partials;
-  u32 teams;  // the blocks that share the split requests
+  ExpandedTiles expanded;
+  u32 resident;  // the blocks that share the split requests
 };
 
 // Registers hold two sets of 128 columns. A wider head takes two passes over its keys, each with half of the values.
@@ -21,22 +22,20 @@ template <class Traits> struct Config : Traits {
   static constexpr int PASSES = ceil_div(WIDTH, PASS_WIDTH);
   static constexpr Route ROUTE = Route::SPLIT;
   static constexpr int OTHER_TILES = 1 + 2 * Traits::Format::HAS_RING;
-  using Keys = SwizzledTile<TILE_TOKENS, WIDTH>;
   using Values = SwizzledTile<TILE_TOKENS, PASS_WIDTH>;
   using Queries = SwizzledTile<WARPGROUP_ROWS, WIDTH>;
 };
 
 constexpr int WORK_STAGES = 4;
 
-// A slot holds a tile's keys or its values, as wgmma takes them.
 template <class C> struct Shared {
   using F = typename C::Format;
   using Expander = typename F::Expander;
 
-  typename C::Keys slots[C::SLOTS];
+  typename Expander::Slot slots[C::SLOTS];
   typename C::Queries queries[1 + F::IS_ROTATED][CONSUMERS];  // as given, and rotated
-  typename Expander::template Shared<C::SLOTS> expander;
-  kv::TileScales scales[C::SLOTS];
+  typename Expander::Stored stored[WARPGROUP_WARPS][2];
+  typename F::Reader::Shared tables;
   u32 non_finite[C::SLOTS][WARPGROUP_WARPS];  // a bit for each value that was replaced by zeros
   Scheduler<C> schedulers[WARP];  // a warp's, which has no registers to spare
   Work<C> works[WORK_STAGES];
@@ -44,7 +43,7 @@ template <class C> struct Shared {
   Pipeline pipeline;
   FixedPipeline<WORK_STAGES> work_pipeline;
 
-  DEVICE auto& values(int slot) { return reinterpret_cast<typename C::Values&>(slots[slot]); }
+  DEVICE auto& values(int slot) { return reinterpret_cast<typename C::Values&>(slots[slot].tile); }
 
   DEVICE const Work<C>& wait_for_work(u32 number) {
     work_pipeline.consumer_wait(number);

@@ -9,7 +9,8 @@
 
 namespace metrale::kv {
 
-// The blocks take two groups each, in turn, and a warp the keys or the values of one.
+// A warp takes the keys or the values of one group at a time. All keys come first, since the instruction cache holds
+// only one side's code.
 template <class F> struct CodesEncoder {
   using Half = typename F::Element;
 
@@ -17,17 +18,25 @@ template <class F> struct CodesEncoder {
     alignas(16) Half factors[2][F::WIDTH];  // of each side's channels: the rotation's signs, over the keys' gains
     turboquant::Cells<F> cells;
 
-    DEVICE void fill(const View&) { cells.fill(); }
+    DEVICE void fill(int thread, int threads) { cells.fill(thread, threads); }
   };
 
-  static DEVICE void append(const Sequence& of, Turn turn, Shared& shared) {
+  static DEVICE void append(const Sequence& of, Split split, Shared& shared) {
     const Slot<F> slot = {of};
     const Held held = slot.held();
-    const int before = of.request.before(), first = groups_at(before) + 2 * turn.block,
-              end = groups_at(of.request.length);
+    const int before = of.request.before(), first = groups_at(before), groups = groups_at(of.request.length) - first;
+    const int own = split.index * CODEC_WARPS + warp_id(), warps = split.count * CODEC_WARPS;
+    const auto group_of = [&](int item) { return first + item - (item < groups ? 0 : groups); };
+    const auto prefetch = [&](int item) {
+      if (item >= 2 * groups) return;
+      const Half* const row = slot.tokens(Side(item >= groups)).at(EXACT_PREFIX + group_of(item) * GROUP_TOKENS + lane_id());
+#pragma unroll
+      for (int column = 0; column < F::WIDTH; column += 64) prefetch_line(row + column);
+    };
+    prefetch(own);
     const bool is_served = slot.serves(held, before);
-    if (first < end) {
-      turboquant::for_each_gain(slot, turn.block == 0 && is_served, [&](int channel, int exponent) {
+    if (split.index * CODEC_WARPS < 2 * groups) {
+      turboquant::for_each_gain(slot, split.index == 0 && is_served, [&](int channel, int exponent) {
         const float sign = turboquant::signed_by(of.view.sign_bits[0], channel, 1.f);
         shared.factors[KEYS][channel] = round_to<Half>(sign * turboquant::power_of_two(-exponent));
         shared.factors[VALUES][channel] = round_to<Half>(sign);
@@ -35,14 +44,13 @@ template <class F> struct CodesEncoder {
       __syncthreads();
     }
     if (!is_served) return;
-    // Keys take longer than values, so a warp takes them in turn.
-    const int warp = warp_id();
 #pragma unroll 1
-    for (int group = first + warp / 2, side = warp % 2; group < end; group += 2 * turn.blocks, side ^= 1) {
-      if (side == KEYS) turboquant::encode_group<KEYS>(slot, group, shared.factors[KEYS], shared.cells);
-      else turboquant::encode_group<VALUES>(slot, group, shared.factors[VALUES], shared.cells);
+    for (int item = own; item < 2 * groups; item += warps) {
+      prefetch(item + warps);
+      if (item < groups) turboquant::encode_group<KEYS>(slot, group_of(item), shared.factors[KEYS], shared.cells);
+      else turboquant::encode_group<VALUES>(slot, group_of(item), shared.factors[VALUES], shared.cells);
     }
-    if (turn.block || of.request.count > SPARE_TOKENS) return;
+    if (split.index || of.request.count > SPARE_TOKENS) return;
     __syncthreads();
     slot.advance(held);
   }
@@ -93,7 +101,7 @@ template <class F> struct CodesDecoder {
       const u32 exponents = side == KEYS ? reinterpret_cast<const u32&>(Slot<F>{of}.gains()[column]) : 0;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        attention::Sums four;
+        attention::Columns four;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float gain = turboquant::power_of_two(u8(exponents >> 8 * i));
@@ -108,11 +116,11 @@ template <class F> struct CodesDecoder {
     }
   }
 
-  static DEVICE void dequantize(const Sequence& of, const Decoded& to, Turn turn, Side side, int pair, const Shared&) {
+  static DEVICE void dequantize(const Sequence& of, const Decoded& to, Split split, Side side, int pair, const Shared&) {
 #pragma unroll 1
-    for (int group = turn.block; group < groups_at(of.request.length); group += turn.blocks)
+    for (int group = split.index; group < groups_at(of.request.length); group += split.count)
       decode_step(of, to, side, group, pair);
-    dequantize_exact<F>(of, to, turn, side, pair);
+    dequantize_exact<F>(of, to, split, side, pair);
   }
 };
 

@@ -30,7 +30,7 @@ template <class F> struct CodesReader : RotatedReader<F> {
   using HalfGroup = turboquant::HalfGroup<F>;
   static constexpr bool HAS_BIASES = true;
 
-  struct Stage { HalfGroup groups[TEAM_WARPS][2]; };
+  struct Stage { HalfGroup groups[TILE_WARPS][2]; };
 
   struct Loader {
     static constexpr int BOX_BYTES = F::BOX_TOKENS / turboquant::HALF_GROUP_TOKENS * sizeof(HalfGroup);
@@ -75,16 +75,11 @@ template <class F> struct CodesReader : RotatedReader<F> {
   }
 
   // The factor is in the rotated queries.
-  DEVICE TokenScales scales(const Stage& stage, float) const {
-    TokenScales found;
-#pragma unroll
-    for (int side = KEYS; side <= VALUES; ++side) {
-      const uint2 pairs = reinterpret_cast<const uint2*>(stage.groups[lane_id() / 8][side].scales)[lane_id() % 8];
-      const Floats<BF16, 8> four = {pairs.x, pairs.y};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) (side == KEYS ? found.keys : found.values)[i] = four.get(i);
-    }
-    return found;
+  DEVICE QuadScales scales(const Stage& stage, Side side, int step, float) const {
+    const auto& stored = stage.groups[step / WARP_STEPS][side].scales[step % WARP_STEPS][lane_t()];
+    const uint2 pairs = reinterpret_cast<const uint2&>(stored);
+    const Floats<BF16, 8> four = {pairs.x, pairs.y};
+    return {four.get(0), four.get(1), four.get(2), four.get(3)};
   }
 
   // Two channels of a group's mean, as a pair.
@@ -96,9 +91,9 @@ template <class F> struct CodesReader : RotatedReader<F> {
   // Each group's mean key times each query. The means are not rotated, so a large one meets the query unrounded, as an
   // exact key does.
   template <class Queries, int ROWS>
-  static DEVICE void find_biases(float (&biases)[ROWS][TEAM_WARPS], const Stage& stage, const Queries* queries,
+  static DEVICE void find_biases(float (&biases)[ROWS][TILE_WARPS], const Stage& stage, const Queries* queries,
                                  float factor) {
-    const auto& group = stage.groups[lane_g() % TEAM_WARPS];
+    const auto& group = stage.groups[lane_g() % TILE_WARPS];
     float sums[Queries::SETS][4] = {};
 #pragma unroll
     for (int slice = 0; slice < F::SLICES; ++slice) {
@@ -112,7 +107,7 @@ template <class F> struct CodesReader : RotatedReader<F> {
     const float step = group[KEYS].mean_step;
 #pragma unroll
     for (int i = 0; i < 2 * Queries::SETS; ++i)
-      if (const int row = i / 2 * 8 + 2 * lane_t() + i % 2; row < ROWS && lane_g() < TEAM_WARPS)
+      if (const int row = i / 2 * 8 + 2 * lane_t() + i % 2; row < ROWS && lane_g() < TILE_WARPS)
         biases[row][lane_g()] = sums[i / 2][i % 2] * step * factor;
   }
 };
@@ -129,12 +124,9 @@ template <class F> struct CodesExpander : ExpanderDefaults<F> {
     signed char later_mean[MEAN_BYTES];  // with the keys
   };
 
-  template <int SLOTS> struct Shared {
-    SwizzledTile<MMA_COLUMNS, F::WIDTH> means[SLOTS];
-    turboquant::LevelTable<F> table;
-    Stored stored[TEAM_WARPS][2];
-
-    DEVICE void fill(int thread, int threads) { table.fill(thread, threads); }
+  struct Slot : ScaledSlot<F> {
+    float mean_steps[TILE_WARPS];
+    SwizzledTile<MMA_COLUMNS, F::WIDTH> means;
   };
 
   struct Loader {
@@ -158,11 +150,10 @@ template <class F> struct CodesExpander : ExpanderDefaults<F> {
     }
   };
 
-  template <class Shared, class Tile>
-  static DEVICE void expand(Shared& shared, int rank, Side side, Tile& tile, int slot, TileScales& scales,
+  static DEVICE void expand(Slot& slot, Stored& stored, const turboquant::LevelTable<F>& table, int rank, Side side,
                             const Sequence&, float) {
-    Stored& stored = shared.stored[rank][side];
-    const turboquant::Levels<F> levels(shared.table);
+    auto& tile = slot.tile;
+    const turboquant::Levels<F> levels(table);
     const u32 lane = lane_id_again(), first_bit = lane / 8 % 2, second_bit = lane / 16;
     const u32 row = rank * WARP_TOKENS + 8 * (side == KEYS ? first_bit : second_bit) + lane % 8;
     const u32 target = shared_address(&tile) + swizzled_offset(row, side == KEYS ? second_bit : first_bit);
@@ -178,21 +169,20 @@ template <class F> struct CodesExpander : ExpanderDefaults<F> {
         if (slice < F::SLICES && side == VALUES) stmatrix_x4<true>(address, a[i / 2][i % 2]);
       }
     }
-    scales.of_tokens[rank * WARP_TOKENS + lane] = to_float(stored.half.scale(lane));
+    slot.scales[rank * WARP_TOKENS + lane] = to_float(stored.half.scale(lane));
     if (const u32 column = 4 * lane; side == KEYS && column < F::WIDTH) {
       const auto* const mean =
           column < F::WIDTH / 2 ? stored.half.mean + column : stored.later_mean + column - F::WIDTH / 2;
       const ByteRow<F> four = {*reinterpret_cast<const u32*>(mean)};
-      (&shared.means[slot].template piece<uint2>(rank, column / 64, column / 8 % 8))[lane % 2] = {four.low(0),
-                                                                                                  four.high(0)};
-      if (column == 0) scales.of_means[rank] = stored.half.mean_step;
+      (&slot.means.template piece<uint2>(rank, column / 64, column / 8 % 8))[lane % 2] = {four.low(0), four.high(0)};
+      if (column == 0) slot.mean_steps[rank] = stored.half.mean_step;
     }
   }
 
   // The quads of a warp take the rows `upper_row` and eight below.
   template <class Queries>
   static DEVICE void rotate_queries(Queries& rotated, Queries& given, int upper_row, const Sequence& of, float factor) {
-    const u8* const gains = Slot<F>{of}.gains();
+    const u8* const gains = kv::Slot<F>{of}.gains();
     float rows[F::SLICES][8];
 #pragma unroll
     for (int slice = 0; slice < F::SLICES; ++slice) {

@@ -56,22 +56,22 @@ template <class F> struct ExactLoader {
 #endif
 #pragma unroll 1
     for (int first = 0; first < HEIGHT; first += WARP) gather<IN_ORDER>(tile, side, first);
-    if (is_served()) return cp_async_mbarrier_hold(full);
+    if (F::Reader::USES_CP_ASYNC && is_served()) return;
     cp_async_wait_all();
     __syncwarp();
-    fill_with_nan(&tile, sizeof(tile));
+    if (!is_served()) fill_with_nan(&tile, sizeof(tile));
   }
 };
 
 template <class F> using ExactReader = PlainReader<F, ceil_div(EXACT_ROWS, 8) * 8>;
 
 // A warp takes one row at a time.
-template <class F> DEVICE void dequantize_exact(const Sequence& of, const Decoded& to, Turn turn, Side side, int pair) {
+template <class F> DEVICE void dequantize_exact(const Sequence& of, const Decoded& to, Split split, Side side, int pair) {
   const Slot<F> slot = {of};
   const int length = of.request.length, quantized = groups_at(length) * GROUP_TOKENS;
   const bool is_held = slot.serves(slot.held(), length);
 #pragma unroll 1
-  for (int number = 2 * turn.block + pair; number < length - quantized; number += 2 * turn.blocks) {
+  for (int number = 2 * split.index + pair; number < length - quantized; number += 2 * split.count) {
     const int position = number < EXACT_PREFIX ? number : number + quantized;
     for (int column = lane_id(); column < to.columns; column += WARP) {
       const float value = to_float(slot.row(side, position)[column]);

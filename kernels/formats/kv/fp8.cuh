@@ -28,11 +28,11 @@ template <class F> struct Fp8Encoder {
     return largest < INFINITY_BITS ? __int_as_float(max(int(largest + 0x1FFFFF >> 23) - 8, 1) << 23) : NOT_A_NUMBER;
   }
 
-  static DEVICE void append(const Sequence& of, Turn turn, const Shared&) {
+  static DEVICE void append(const Sequence& of, Split split, const Shared&) {
     const int own = min(lane_id(), F::COLUMNS / 8 - 1);
 #pragma unroll 2
-    for (int token = turn.block * CODEC_WARPS + warp_id(); token < of.request.count;
-         token += turn.blocks * CODEC_WARPS) {
+    for (int token = split.index * CODEC_WARPS + warp_id(); token < of.request.count;
+         token += split.count * CODEC_WARPS) {
       const int position = of.request.before() + token;
       const Place place = of.find(position);
       Piece pieces[2];
@@ -61,10 +61,9 @@ template <class F> struct Fp8Encoder {
 
 // Four codes as two pairs of Half, which holds them exactly: neighbours or, if ALTERNATE, the even ones and the odd.
 template <class Half, bool ALTERNATE = false> DEVICE uint2 widen_four(u32 codes) {
-  const u32 low = widen_e4m3(half_of(codes, false)), high = widen_e4m3(half_of(codes, true));
-  if constexpr (is_same<Half, F16> && !ALTERNATE) return {low, high};
-  const auto wide = [&](int i) { return __float_as_uint(to_float(F16{half_of(i < 2 ? low : high, i % 2)})); };
-  const auto pair = [&](int first, int second) { return __byte_perm(wide(first), wide(second), 0x7632); };
+  if constexpr (is_same<Half, F16> && !ALTERNATE) return {widen_e4m3(half_of(codes, 0)), widen_e4m3(half_of(codes, 1))};
+  const auto code = [&](int i) { return e4m3_to_float(half_of(codes, i / 2), i % 2); };
+  const auto pair = [&](int first, int second) { return exact_bf16_pair(code(first), code(second)); };
   return ALTERNATE ? uint2{pair(0, 2), pair(1, 3)} : uint2{pair(0, 1), pair(2, 3)};
 }
 
@@ -90,6 +89,7 @@ template <class F> struct Fp8Reader : ReaderDefaults<F, 4> {
   using Key = typename F::Element;
   using Value = BF16;
   static constexpr int OWN_SLICES = ReaderDefaults<F>::OWN_SLICES;
+  static constexpr bool HAS_STORED_SCALES = F::TOKEN_SCALES;
 
   using Stage = Fp8Rows<F, TILE_TOKENS>;
 
@@ -97,7 +97,7 @@ template <class F> struct Fp8Reader : ReaderDefaults<F, 4> {
     using Fp8Loader<F, TILE_TOKENS>::Fp8Loader;
 
     DEVICE void load(Stage& stage, Side side, Mbarrier& full, bool once) const {
-      Fp8Loader<F, TILE_TOKENS>::load(stage, side, full, once, side == KEYS);
+      Fp8Loader<F, TILE_TOKENS>::load(stage, side, full, once, side == VALUES);
     }
   };
 
@@ -144,13 +144,12 @@ template <class F> struct Fp8Reader : ReaderDefaults<F, 4> {
 
   static DEVICE int dimension(int slice, int half) { return slice * MMA_ROWS + 2 * lane_g() + half; }
 
-  DEVICE TokenScales scales(const Stage& stage, float factor) const {
-    TokenScales found;
+  DEVICE QuadScales scales(const Stage& stage, Side side, int step, float factor) const {
+    QuadScales found;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const u32 pair = stage.scales[softmax_token(i)];
-      found.keys[i] = (F::TOKEN_SCALES ? scale_in(pair, KEYS) : head_scales[KEYS]) * factor;
-      found.values[i] = F::TOKEN_SCALES ? scale_in(pair, VALUES) : head_scales[VALUES];
+      const float scale = F::TOKEN_SCALES ? scale_in(stage.scales[quad_token(step, i)], side) : head_scales[side];
+      found.at[i] = side == KEYS ? scale * factor : scale;
     }
     return found;
   }
@@ -161,17 +160,12 @@ template <class F> struct Fp8Expander {
   static constexpr bool EXPANDS = true;
   static constexpr int QUERY_RUN = 4;
   using Loader = Fp8Loader<F, WARP_TOKENS>;
+  using Slot = ScaledSlot<F>;
+  using Stored = Fp8Rows<F, WARP_TOKENS>;
 
-  template <int SLOTS> struct Shared {
-    Fp8Rows<F, WARP_TOKENS> stored[TEAM_WARPS][2];
-
-    DEVICE void fill(int, int) {}
-  };
-
-  template <class Shared, class Tile>
-  static DEVICE void expand(Shared& shared, int rank, Side side, Tile& tile, int, TileScales& scales,
-                            const Sequence& of, float factor) {
-    auto& stored = shared.stored[rank][side];
+  static DEVICE void expand(Slot& slot, Stored& stored, const NoTables&, int rank, Side side, const Sequence& of,
+                            float factor) {
+    auto& tile = slot.tile;
     const u32 lane = lane_id_again(), row = rank * WARP_TOKENS + lane;
     const u32 source = shared_address(&stored.codes) + swizzled_offset(lane, 0);
     const u32 target = shared_address(&tile) + swizzled_offset(row, 0);
@@ -191,7 +185,7 @@ template <class F> struct Fp8Expander {
 #pragma unroll
       for (int i = 0; i < 2; ++i) in_shared<Vector<u32, 4>>(tile.moved(target, 2 * slice + i)) = pieces[i];
     }
-    scales.of_tokens[row] = side == KEYS ? scale * factor : scale;
+    slot.scales[row] = side == KEYS ? scale * factor : scale;
   }
 };
 
@@ -203,7 +197,7 @@ template <class Traits> struct Fp8Format : FormatDefaults<Traits> {
   using Expander = Fp8Expander<Fp8Format>;
 
   static DEVICE float value_at(const Sequence& of, Side side, Place place, int column) {
-    const float code = to_float(F16{u16(widen_e4m3(of.view.at(side, place, of.head)[column]))});
+    const float code = e4m3_to_float(of.view.at(side, place, of.head)[column], 0);
     return code * (Traits::TOKEN_SCALES ? scale_in(*token_scales(of, place), side) : head_scale(of, side));
   }
 };

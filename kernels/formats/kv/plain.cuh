@@ -7,12 +7,12 @@ namespace metrale::kv {
 template <class F> struct PlainEncoder {
   using Shared = NoTables;
 
-  static DEVICE void append(const Sequence& of, Turn turn, const Shared&) {
+  static DEVICE void append(const Sequence& of, Split split, const Shared&) {
     constexpr int PIECES = F::COLUMNS / 8;
     const Request& request = of.request;
 #pragma unroll 4
-    for (i64 piece = turn.block * CODEC_THREADS + threadIdx.x; piece < i64(request.count) * PIECES;
-         piece += turn.blocks * CODEC_THREADS) {
+    for (i64 piece = split.index * CODEC_THREADS + threadIdx.x; piece < i64(request.count) * PIECES;
+         piece += split.count * CODEC_THREADS) {
       const int position = request.before() + piece / PIECES, own = piece % PIECES;
       const Place place = of.find(position);
       uint4 both[2];
@@ -30,9 +30,9 @@ template <class F> struct PlainEncoder {
 template <class F> struct RowDecoder {
   using Shared = NoTables;
 
-  static DEVICE void dequantize(const Sequence& of, const Decoded& to, Turn turn, Side side, int pair, const Shared&) {
+  static DEVICE void dequantize(const Sequence& of, const Decoded& to, Split split, Side side, int pair, const Shared&) {
 #pragma unroll 1
-    for (int position = 2 * turn.block + pair; position < of.request.length; position += 2 * turn.blocks) {
+    for (int position = 2 * split.index + pair; position < of.request.length; position += 2 * split.count) {
       const Place place = of.find(position);
       for (int column = lane_id(); column < to.columns; column += WARP) {
         const float value = place.block < 0 ? NOT_A_NUMBER : F::value_at(of, side, place, column);

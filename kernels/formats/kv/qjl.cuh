@@ -15,10 +15,10 @@ namespace metrale::kv {
 template <class F> struct QjlEncoder {
   using Shared = NoTables;
 
-  static DEVICE void append(const Sequence& of, Turn turn, const Shared&) {
+  static DEVICE void append(const Sequence& of, Split split, const Shared&) {
     const Side side = Side(warp_id() % 2);
     const turboquant::Regions<F> regions(of, side);
-    for (int at = of.request.before() + 2 * turn.block + warp_id() / 2; at < of.request.length; at += 2 * turn.blocks)
+    for (int at = of.request.before() + 2 * split.index + warp_id() / 2; at < of.request.length; at += 2 * split.count)
       regions.encode(of.view, side, at, turboquant::Spread<F::WIDTH>::load(of.new_row<F>(side, at)));
   }
 };
@@ -26,9 +26,9 @@ template <class F> struct QjlEncoder {
 template <class F> struct QjlDecoder {
   using Shared = NoTables;
 
-  static DEVICE void dequantize(const Sequence& of, const Decoded& to, Turn turn, Side side, int pair, const Shared&) {
+  static DEVICE void dequantize(const Sequence& of, const Decoded& to, Split split, Side side, int pair, const Shared&) {
     const turboquant::Regions<F> regions(of, side);
-    for (int position = 2 * turn.block + pair; position < of.request.length; position += 2 * turn.blocks) {
+    for (int position = 2 * split.index + pair; position < of.request.length; position += 2 * split.count) {
       const auto x = regions.decode(of.view, side, position);
 #pragma unroll
       for (int i = 0; i < F::WIDTH / WARP; ++i)
@@ -43,6 +43,7 @@ template <class F> struct QjlReader : RotatedReader<F> {
   using Base::Base, Base::OWN_SLICES, Base::OWN_QUADS;
   using Regions = turboquant::Regions<F>;
   static constexpr int PRODUCTS = 2, CODE_WORDS = Regions::CODE_WORDS, SIGN_WORDS = Regions::SIGN_WORDS;
+  static constexpr bool USES_CP_ASYNC = true;
 
   struct alignas(16) Stage {
     u32 codes[2][TILE_TOKENS][CODE_WORDS], signs[TILE_TOKENS][SIGN_WORDS], norms[2][TILE_TOKENS];
@@ -75,12 +76,11 @@ template <class F> struct QjlReader : RotatedReader<F> {
         if (byte + lane_id() * PIECE < 4 * WORDS * tokens) cp_async<PIECE>(destination + byte, source + byte);
     }
 
-    DEVICE void load(Stage& stage, Side, Mbarrier& full, bool) const {
+    DEVICE void load(Stage& stage, Side, Mbarrier&, bool) const {
 #pragma unroll
       for (int side = KEYS; side <= VALUES; ++side)
         copy<CODE_WORDS>(stage.codes[side], sides[side].codes), copy<1>(stage.norms[side], sides[side].norms);
       copy<SIGN_WORDS>(stage.signs, sides[KEYS].signs);
-      cp_async_mbarrier_hold(full);
     }
   };
 
@@ -152,13 +152,11 @@ template <class F> struct QjlReader : RotatedReader<F> {
     return turboquant::residual_norm_in(stage.norms[KEYS][token]);
   }
 
-  DEVICE TokenScales scales(const Stage& stage, float) const {
-    TokenScales found;
+  DEVICE QuadScales scales(const Stage& stage, Side side, int step, float) const {
+    QuadScales found;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      found.keys[i] = turboquant::norm_in(stage.norms[KEYS][softmax_token(i)]);
-      found.values[i] = turboquant::norm_in(stage.norms[VALUES][softmax_token(i)]) * F::LEVEL_GAIN;
-    }
+    for (int i = 0; i < 4; ++i)
+      found.at[i] = turboquant::norm_in(stage.norms[side][quad_token(step, i)]) * (side == KEYS ? 1.f : F::LEVEL_GAIN);
     return found;
   }
 };

@@ -1,5 +1,5 @@
-// A Reader gives the four warps of a team of decode attention the operands of mma.sync, from a tile in shared memory.
-// A warp scores 32 of the tile's tokens, and then weighs all of them for some slices of 16 dimensions.
+// A Reader gives the warps of decode attention the operands of mma.sync, from a tile in shared memory.
+// A QK warp takes 32 of the tile's keys, and a PV warp all its values for some slices of 16 dimensions.
 //
 // It is made from its Shared, a sequence and the warp's rank. Beside what ReaderDefaults has:
 //   Key, Value                     the types of the two products' operands
@@ -13,14 +13,12 @@
 
 namespace metrale::kv {
 
-constexpr int TEAM_WARPS = 4, WARP_TOKENS = TILE_TOKENS / TEAM_WARPS, WARP_STEPS = WARP_TOKENS / MMA_ROWS;
+constexpr int TILE_WARPS = 4, WARP_TOKENS = TILE_TOKENS / TILE_WARPS, WARP_STEPS = WARP_TOKENS / MMA_ROWS;
 using Operands = u32[WARP_STEPS][4];
 
-// In the softmax, lane 4j + t has these four tokens of a tile.
-DEVICE int softmax_token(int i) { return lane_g() * MMA_ROWS + i / 2 * 8 + 2 * lane_t() + i % 2; }
-
-// A score is its product times `keys`. A value's scale goes into its weight.
-struct TokenScales { float keys[4], values[4]; };
+// Lane t of a quad has these four tokens of a tile's step.
+DEVICE int quad_token(int step, int i) { return step * MMA_ROWS + i / 2 * 8 + 2 * lane_t() + i % 2; }
+using QuadScales = Vector<float, 4>;
 
 // A tile's queries in shared memory, as B operands: each lane's 16 bytes are its share of two slices.
 template <int ROWS, int SLICES> struct QueryOperands {
@@ -46,15 +44,14 @@ template <int ROWS, int SLICES> struct QueryOperands {
 };
 
 template <class F, int QUERY_RUN = IN_ORDER> struct ReaderDefaults {
-  static constexpr int OWN_SLICES = ceil_div(F::SLICES, TEAM_WARPS);  // a warp's, of the values
+  static constexpr int OWN_SLICES = ceil_div(F::SLICES, TILE_WARPS);  // a warp's, of the values
   static constexpr int PRODUCTS = 1;  // with 2, the second is added times second_scale(stage, token)
-  static constexpr bool HAS_ONE_STAGE = false;
+  static constexpr bool HAS_ONE_STAGE = false, USES_CP_ASYNC = !HOPPER;
+  static constexpr bool HAS_STORED_SCALES = false;  // in the values' stage
   static constexpr bool HAS_BIASES = false;     // whether a fifth warp runs find_biases, for each quarter's scores
   static constexpr bool HAS_RAW_VALUES = true;  // whether an operand may hold a NaN or an infinity
 
-  struct Shared {
-    DEVICE void fill(int thread, int threads) {}
-  };
+  using Shared = NoTables;
 
   // A warp prepares one query's operands, for each product.
   template <class Queries>
@@ -63,8 +60,10 @@ template <class F, int QUERY_RUN = IN_ORDER> struct ReaderDefaults {
     queries->template put<QUERY_RUN>(row, query);
   }
 
-  template <class Stage> DEVICE TokenScales scales(const Stage&, float factor) const {
-    return {{factor, factor, factor, factor}, {1.f, 1.f, 1.f, 1.f}};
+  // A score is its product times its key's. A value's goes into its weight.
+  template <class Stage> DEVICE QuadScales scales(const Stage&, Side side, int step, float factor) const {
+    const float scale = side == KEYS ? factor : 1.f;
+    return {scale, scale, scale, scale};
   }
 
   // Of a slice's rows g and g + 8.

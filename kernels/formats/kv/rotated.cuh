@@ -11,9 +11,9 @@ template <class F> struct RotatedReader : ReaderDefaults<F> {
   using Key = BF16;
   using Value = BF16;
   using Shared = turboquant::LevelTable<F>;
-  static constexpr int QUADS = ceil_div(F::SLICES, 2), OWN_QUADS = ceil_div(QUADS, TEAM_WARPS),
+  static constexpr int QUADS = ceil_div(F::SLICES, 2), OWN_QUADS = ceil_div(QUADS, TILE_WARPS),
                        OWN_SLICES = 2 * OWN_QUADS;
-  static constexpr bool HAS_ONE_STAGE = true, HAS_RAW_VALUES = false;
+  static constexpr bool HAS_ONE_STAGE = true, HAS_STORED_SCALES = true, HAS_RAW_VALUES = false;
   const turboquant::Levels<F> levels;
   const int rank;
 

@@ -28,14 +28,14 @@ template <class Traits> struct Epilogue {
 
   // Merges the sink into a gathered state. Returns the shares of that merge, and the inverse of the sum.
   static DEVICE float4 finish(SoftmaxState& state, float sink) {
-    const attention::Shares shares = state.merge(SoftmaxState::of_sink(sink));
+    const attention::MergeFactors shares = state.merge(SoftmaxState::of_sink(sink));
     return {shares.own, shares.other, state.inverse_sum()};
   }
 
   // Of two neighbouring columns.
   DEVICE float2 outputs(int head, int column, float first, float second) const {
     const auto [own, of_sink, inverse, unused] = factors[head];
-    const attention::Shares shares = {own, of_sink};
+    const attention::MergeFactors shares = {own, of_sink};
     const float a = attention::normalized(shares.merged(first, 0.f), inverse);
     const float b = attention::normalized(shares.merged(second, 0.f), inverse);
     if (!Traits::HAS_INVERSE_ROPE || column < Format::CODE_DIMS) return {a, b};

@@ -92,12 +92,10 @@ template <class Traits> struct Values {
 
   // Two codes of each of two rows become a pair for each dimension. The arithmetic is that of decode_codes.
   static DEVICE void decode_transposed(u32* pairs, u32 codes, const LaneScales& scales, int number) {
-    const u32 rows[2] = {widen_e4m3(half_of(codes, 0)), widen_e4m3(half_of(codes, 1))};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float a = to_float(F16{u16(rows[0] >> 16 * i)}), b = to_float(F16{u16(rows[1] >> 16 * i)});
-      const u32 exact = __byte_perm(__float_as_uint(a), __float_as_uint(b), 0x7632);
-      if constexpr (Format::IS_UE8M0) pairs[i] = multiply_pairs<BF16>(exact, scales.words[number]);
+      const float a = e4m3_to_float(half_of(codes, 0), i), b = e4m3_to_float(half_of(codes, 1), i);
+      if constexpr (Format::IS_UE8M0) pairs[i] = multiply_pairs<BF16>(exact_bf16_pair(a, b), scales.words[number]);
       else pairs[i] = round_to_pair<BF16>(a * scales.get(2 * number), b * scales.get(2 * number + 1));
     }
   }

@@ -1,4 +1,4 @@
-// Lays a batch's requests end to end by their costs, and finds the one at some point of that line.
+// A prefix sum of the costs of a batch's requests. It lays them end to end, and finds the one at a point of that line.
 #pragma once
 #include "common/warp.cuh"
 #include "kv/batch.cuh"
@@ -6,7 +6,7 @@
 namespace metrale::attention {
 
 // A whole warp uses it. load(number) gives a request, which costs nothing if it is past the last.
-struct RequestLine {
+struct RequestScan {
   kv::Request own;  // lane i has request `first_own` + i
   int first_own;
   u64 at;  // where the request that was found starts

@@ -1,0 +1,109 @@
+// Four warps multiply 32 of a tile's keys each by the queries. Tokens are the A operand of mma.sync and queries its
+// columns, so one read serves all the query heads of a KV head. In a format that HAS_BIASES, a fifth warp finds those.
+#pragma once
+#include "attention/decode/consumer.cuh"
+
+namespace metrale::attention::decode {
+
+template <class C> class QkWarp : public Consumer<C> {
+  using F = typename C::Format;
+  using MainReader = typename F::Reader;
+  using Queries = typename Shared<C>::Queries;
+  using Operand = Vector<u32, 4>;
+  static constexpr int ROWS = C::ROWS, SETS = Queries::SETS, PAIRS = Queries::PAIRS, OWN_ROWS = ROWS / TILE_WARPS;
+  static constexpr int OPERANDS = MainReader::PRODUCTS * SETS * PAIRS;
+  static constexpr bool HOLDS_QUERIES = 4 * OPERANDS <= C::REGISTERS / 3;  // which spares shared memory's bandwidth
+  Operand held[HOLDS_QUERIES ? OPERANDS : 1];
+
+  DEVICE bool finds_biases() const { return MainReader::HAS_BIASES && this->rank == TILE_WARPS; }
+  DEVICE void sync() const { named_barrier_sync(QUERIES, C::threads_at(QUERIES)); }
+
+  template <class Reader> DEVICE Operand query_operand(int product, int set, int pair) const {
+    if constexpr (!is_same<Reader, MainReader>) return this->shared.queries[1](set, pair);
+    else if constexpr (HOLDS_QUERIES) return held[(product * SETS + set) * PAIRS + pair];
+    else return this->shared.queries[product](set, pair);
+  }
+
+  template <class Reader>
+  DEVICE void multiply(ScoreBuffer<ROWS>& buffer, const Reader& reader, const typename Reader::Stage& stage) const {
+    float products[Reader::PRODUCTS][WARP_STEPS][SETS][4] = {};
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; ++pair)
+#pragma unroll
+      for (int product = 0; product < Reader::PRODUCTS; ++product) {
+        kv::Operands a[2];
+        reader.load_keys(a, stage, pair, product);
+#pragma unroll
+        for (int set = 0; set < SETS; ++set) {
+          const Operand b = query_operand<Reader>(product, set, pair);
+#pragma unroll
+          for (int i = 0; i < 2 * WARP_STEPS; ++i)
+            if (2 * pair + i / 2 < F::SLICES)
+              mma<typename Reader::Key>(products[product][i % 2][set], a[i / 2][i % 2], b.at[i / 2 * 2],
+                                        b.at[i / 2 * 2 + 1]);
+        }
+      }
+#pragma unroll
+    for (int step = 0; step < WARP_STEPS; ++step) {
+      const int first = this->rank * WARP_TOKENS + step * MMA_ROWS;
+#pragma unroll
+      for (int i = 0; i < 2 * SETS; ++i) {
+        const auto of_token = [&](int half) {
+          const float product = products[0][step][i / 2][2 * half + i % 2];
+          if constexpr (Reader::PRODUCTS == 1) return product;
+          else
+            return fmaf(products[1][step][i / 2][2 * half + i % 2],
+                        reader.second_scale(stage, first + 8 * half + lane_g()), product);
+        };
+        if (2 * lane_t() < ROWS)
+          buffer.products[this->first_column(i / 2) + i % 2][first / 2 + lane_g()] = {of_token(0), of_token(1)};
+      }
+    }
+  }
+
+ public:
+  using Consumer<C>::Consumer;
+
+  DEVICE void start(const Work<C>& work, u32 number, const MainReader& reader) {
+    const Inputs& in = this->params.inputs;
+    const auto& staged = this->shared.staged[number % WORK_STAGES];
+    const bool is_staged = staged.come_with(number);
+    const u8* const gains = is_staged || !F::HAS_RING ? staged.gains : kv::Slot<F>{work.sequence(in)}.gains();
+    if (number) sync();
+#pragma unroll(OWN_ROWS < 4 ? OWN_ROWS : 4)
+    for (int i = 0; i < OWN_ROWS && !finds_biases(); ++i) {
+      const int row = this->rank + i * TILE_WARPS;
+      const auto* const query = is_staged ? staged.rows[row] : work.template query<F>(in, row);
+      reader.prepare_query(this->shared.queries, row, query, gains, in.view, in.factor);
+    }
+    sync();
+#pragma unroll
+    for (int i = 0; HOLDS_QUERIES && i < OPERANDS; ++i)
+      held[i] = this->shared.queries[i / PAIRS / SETS](i / PAIRS % SETS, i % PAIRS);
+  }
+
+  template <class Tile, class Reader> DEVICE void attend(const Work<C>&, const Tile&, const Reader& reader) {
+    Pipeline& pipeline = this->shared.pipeline;
+    ScoreBuffer<ROWS>& buffer = this->acquire(EMPTY);
+    const auto& keys = this->shared.template stage<Reader>(this->at);
+    if (Reader::HAS_BIASES || !finds_biases()) pipeline.wait_full(this->at);  // no one would wait for an idle warp
+    if (!finds_biases()) multiply(buffer, reader, keys);
+    else if constexpr (Reader::HAS_BIASES)
+      reader.find_biases(buffer.biases, keys, this->shared.queries, this->params.inputs.factor);
+    if constexpr (!Reader::HAS_ONE_STAGE) {
+      if (!finds_biases()) this->release_stage();
+      this->next_stage();
+      // A wait knows only a phase's parity, so none may be skipped at a stage that holds keys at other times.
+      if (F::HAS_RING || C::STAGES % 2) pipeline.wait_full(this->at);
+    }
+    this->next_stage();
+    this->pass_on(SCORED);
+  }
+
+  // No barrier is left with arrivals.
+  DEVICE void finish() {
+    for (this->buffer = 0; this->buffer < C::BUFFERS; ++this->buffer) this->acquire(EMPTY);
+  }
+};
+
+}  // namespace metrale::attention::decode
