@@ -55,6 +55,11 @@ template <int GQA_RATIO> struct QueryTile {
   kv::Request request;
   int head, first_row, rows;
 
+  DEVICE bool has_queries_of(const QueryTile& other) const {
+    return request.first_token == other.request.first_token && request.slot == other.request.slot &&
+           head == other.head && first_row == other.first_row && rows == other.rows;
+  }
+
   // Spare rows of the tensor core repeat the last.
   DEVICE u32 row_in_request(int row) const { return first_row + min(row, rows - 1); }
   DEVICE int query_head(int row) const { return head * GQA_RATIO + row_in_request(row) % GQA_RATIO; }

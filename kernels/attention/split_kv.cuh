@@ -9,13 +9,14 @@ namespace metrale::attention {
 template <class C> class SplitKv {
   kv::Request request;
   FastDivisor splits;
-  int head, split, first_row;
+  int number, head, split, first_row;
 
  public:
   DEVICE void start(const Inputs& in, const Partials& partials, u32 block, u32) {
     splits = partials.splits;
-    const u32 sequence = splits.quotient(block), number = in.batch.requests == 1 ? 0 : sequence / in.view.heads;
-    request = in.request(number), head = sequence - number * in.view.heads;
+    const u32 sequence = splits.quotient(block);
+    number = sequence < in.view.heads ? 0 : sequence / in.view.heads;  // spare blocks are past the last request
+    request = in.request_for(number, C::GQA_RATIO, C::ROUTE), head = sequence - number * in.view.heads;
     split = block - sequence * splits.value, first_row = 0;
   }
 
@@ -35,7 +36,7 @@ template <class C> class SplitKv {
   // After `start`, reads the request again.
   DEVICE Change refresh(const Inputs& in) {
     const kv::Request earlier = request;
-    request = in.request(earlier.number);
+    request = in.request_for(number, C::GQA_RATIO, C::ROUTE);
     return uniform(request == earlier) ? Change::NOTHING : Change::DETAILS;
   }
 };

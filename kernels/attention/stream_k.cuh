@@ -4,6 +4,7 @@
 // block takes an equal share of that line, to the nearest part (stream-K), and works this out for itself.
 //
 // Costs are in tiles: C::OTHER_TILES for a unit's start and its exact tokens, and C::PARTIAL_TILES for a partial.
+// A lane loads C::SCAN_AHEAD requests at once.
 #pragma once
 #include "attention/request_scan.cuh"
 #include "attention/work.cuh"
@@ -52,7 +53,7 @@ template <class C> class StreamK {
       return u64(query_tiles<C>(request, ROWS) * in.view.heads) * unit_cost(in, request);
     };
     unit = 0;
-    number = scan.find(in.batch.requests, loader(in), cost_of, [&](u64 total) {
+    number = scan.find<C::SCAN_AHEAD>(in.batch.requests, loader(in), cost_of, [&](u64 total) {
       share = ceil_div(total, blocks), begin = block * share, end = min(begin + share, total);
       return begin;
     });
@@ -60,15 +61,15 @@ template <class C> class StreamK {
 
   DEVICE Work<C> next(const Inputs& in) {
 #pragma unroll 1
-    for (; number < in.batch.requests && scan.at < end; ++number, unit = 0) {
+    for (; uniform(number < in.batch.requests && scan.at < end); ++number, unit = 0) {
       const kv::Request request = scan.request(number, loader(in));
       const u32 cost = unit_cost(in, request), units = query_tiles<C>(request, ROWS) * in.view.heads;
       if (scan.at < begin) unit = (begin - scan.at) / cost, scan.at += u64(unit) * cost;
 #pragma unroll 1
-      while (unit < units && scan.at < end) {
+      while (uniform(unit < units && scan.at < end)) {
         const Work<C> work = parts_of(in, request, cost);
         ++unit, scan.at += cost;
-        if (work.first_part < work.end_part) return work;
+        if (uniform(work.first_part < work.end_part)) return work;
       }
     }
     return {};

@@ -11,6 +11,12 @@ template <int FIRST, int LAST, class Number> DEVICE Number sum_across(Number val
   return value;
 }
 
+// Over all lanes, in pieces whose sums fit the hardware's 32-bit reduction.
+DEVICE u64 warp_sum(u64 value) {
+  const auto piece = [&](int shift) { return u64(__reduce_add_sync(ALL_LANES, u32(value >> shift) % (1 << 22))) << shift; };
+  return piece(0) + piece(22) + piece(44);
+}
+
 // Of values that are not NaN.
 template <int FIRST, int LAST> DEVICE float max_across(float value) {
   if constexpr (FIRST == 1 && LAST == WARP / 2) {

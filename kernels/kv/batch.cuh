@@ -31,20 +31,22 @@ struct Batch {
   int requests, tokens, padded_count, columns;
   int capacity, slot_count;  // the most tokens of a request, and the pool's slots
 
+  DEVICE int clamped(int start) const { return min(max(start, 0), tokens); }
   DEVICE int start_of(int number) const {
-    return counters ? number * padded_count : min(max(__ldcg(query_starts + number), 0), tokens);
+    return counters ? number * padded_count : clamped(__ldcg(query_starts + number));
   }
 
   // A cache's request has the tokens of its latest append or, unless `are_new`, all that it has room for.
+  // It has no branch, so that the loads of several requests can be in flight at once.
   DEVICE Request request(int number, bool are_new = true) const {
-    const int first = start_of(number);
-    if (counters) {
-      const int2 span = __ldcg(reinterpret_cast<const int2*>(&counters[number].span));
-      return {number, first, are_new ? min(span.x - span.y, padded_count) : padded_count, span.x, number};
-    }
-    const int length = __ldcg(lengths + number), slot = slots ? __ldcg(slots + number) : number;
-    const int count = max(start_of(number + 1) - first, 0);
-    const bool is_good = length >= count && length <= capacity && u32(slot) < slot_count;
+    const int* const length_at = counters ? &counters[number].span.length : lengths + number;
+    const int* const start_at = counters ? length_at : query_starts + number;
+    const int length = __ldcg(length_at), start = __ldcg(start_at), next = __ldcg(start_at + 1);
+    const int named = __ldcg(slots ? slots + number : length_at), slot = slots ? named : number;
+    const int first = counters ? number * padded_count : clamped(start);
+    const int appended = are_new ? min(length - next, padded_count) : padded_count;  // `next` is then the span's start
+    const int count = counters ? appended : max(clamped(next) - first, 0);
+    const bool is_good = counters || (length >= count && length <= capacity && u32(slot) < slot_count);
     return {number, first, count, is_good ? length : count, is_good ? slot : -1};
   }
 

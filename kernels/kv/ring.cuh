@@ -2,6 +2,7 @@
 // quantises those between in groups, each once the latest 32 tokens all lie beyond it.
 #pragma once
 #include "kv/view.cuh"
+#include "ptx/prefetch.cuh"
 
 namespace metrale::kv {
 
@@ -62,6 +63,12 @@ template <class F> struct Slot {
   DEVICE Element* row(Side side, int position) const {
     return reinterpret_cast<Element*>(of.view.exact_rows) +
            ((2 * index + side) * EXACT_ROWS + exact_row_of(position)) * F::WIDTH;
+  }
+
+  // For a warp.
+  DEVICE void prefetch_state() const {
+    if (lane_id() * 32 < F::WIDTH) prefetch_line(gains() + lane_id() * 32);
+    if (lane_id() == 0) prefetch_line(of.view.held + index);
   }
 
   // The tokens that the slot must hold, since the call does not bring them.

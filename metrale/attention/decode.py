@@ -8,9 +8,7 @@ from ..runtime.structs import Struct
 from .inputs import Inputs
 from .partials import Partials, partial_tiles
 
-# A scheduler has 512 for each lane of its four warps. Those leave room for a warp of the merge,
-# or even for a small-M GEMM's.
-_REGISTERS, _SMALL_REGISTERS = 112, 72
+_REGISTERS, _MOST_REGISTERS = 112, 128  # the first leaves an SM room for a block of the merge
 _EARLY_BYTES = 72 << 10  # that an SM prefetches; more would delay the kernel before, and be evicted
 
 
@@ -28,14 +26,13 @@ def _producers(plan: Plan) -> int:
 
 
 def _warps(target: Target, plan: Plan) -> int:
-    """Three roles have four each. Quantisation groups need one more, which finds their biases."""
-    return 12 + target.geometry.format.has_ring + _producers(plan)
+    """Three roles have four each, and the scheduler one. Quantisation groups' biases take another."""
+    return 13 + target.geometry.format.has_ring + _producers(plan)
 
 
 def variant(target: Target, plan: Plan, gqa_ratio: int, has_cap: bool) -> Variant[DecodeParams]:
     form = target.geometry.format
     tile_bytes = int(TILE_TOKENS * form.token_bytes())
-    is_small = plan.splits and plan.buffers == 1 and plan.rows * form.width <= 512
     return target.variant(
         DECODE,
         target.box_tokens(),
@@ -50,7 +47,7 @@ def variant(target: Target, plan: Plan, gqa_ratio: int, has_cap: bool) -> Varian
         STAGE_BYTES=stage_bytes(form),
         EARLY_STAGES=max(_EARLY_BYTES * form.tile_stages // (_producers(plan) * tile_bytes), 1),
         PARTIAL_TILES=partial_tiles(form, plan.rows),
-        REGISTERS=_SMALL_REGISTERS if is_small else _REGISTERS,
+        REGISTERS=_REGISTERS if plan.rows * form.width <= 2048 else _MOST_REGISTERS,
         SHARED_BYTES=plan.shared_bytes(form),
     )
 
@@ -62,7 +59,7 @@ class Decode:
         self._attention = Launch(
             variant(target, plan, work.gqa_ratio, has_cap),
             target.device,
-            plan.splits * work.requests * target.geometry.kv_heads or target.gpu.sms,
+            target.gpu.sms,
             32 * _warps(target, plan),
             shared_bytes=plan.shared_bytes(target.geometry.format),
             pdl=True,

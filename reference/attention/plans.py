@@ -21,7 +21,7 @@ _PREFILL_PARTIALS = 4096  # bound a block's workspace
 _REUSED_ROWS = 4 * PREFILL_ROWS  # from which expanding a tile once pays for another launch
 _MOST_EXPANDED_A_QUERY, _MOST_EXPANDED = 8, 1 << 16  # tokens, which bound that workspace
 _BYTES_IN_FLIGHT = 64 << 10  # of an SM
-_ALIGNMENT, _MOST_STAGES, _PREFILL_SLOTS = 1024, 8, 6
+_ALIGNMENT, _MOST_STAGES, _STAGES_IN_USE, _PREFILL_SLOTS = 1024, 8, 2, 6
 
 
 class Workload(NamedTuple):
@@ -50,7 +50,7 @@ class Plan(NamedTuple):
         """No less than the size of the kernel's Shared."""
         staged = 4 * (self.rows + 1) * 2 * form.width if self.rows <= 8 and form.width <= 128 else 0
         row = form.query_copies * 2 * round_up(form.width, 32) + self.buffers * 560
-        notes = round_up(self.rows * row + staged + 1024, _ALIGNMENT)
+        notes = round_up(self.rows * row + staged + 1152, _ALIGNMENT)
         return self.stages * stage_bytes(form) + form.table_bytes + notes
 
 
@@ -151,13 +151,11 @@ def _with_splits(plan: Plan, geometry: Geometry, work: Workload, gpu: Gpu) -> Pl
         return plan
     if ceil_div(chains, splits) > max(ceil_div(heads * chains, gpu.sms), 2 * (tiles == chains)):
         return plan
-    if splits >= tiles:  # a block has one tile, so it can leave room for the kernel before
-        plan = plan._replace(stages=min(plan.stages, 2), buffers=1)
     return plan._replace(splits=splits)
 
 
 def _stages_needed(form: Format) -> int:
     """More bytes in flight only lengthen the memory's queues, which cost 3 to 7% on an H100."""
     stage = TILE_TOKENS * form.token_bytes() / form.tile_stages
-    held = 2 * (form.tile_stages == 1)  # such a stage is in use throughout its tile
-    return min(max(round(_BYTES_IN_FLIGHT / stage) + held, 4), _MOST_STAGES)
+    in_flight = max(round(_BYTES_IN_FLIGHT / stage), 2)
+    return min(round_up(in_flight, form.tile_stages) + _STAGES_IN_USE, _MOST_STAGES)

@@ -136,7 +136,7 @@ def test_the_cases_take_every_path():
     assert {each.decode.rows for each in found if each.decode} == {4, 8, 16, 32}
     assert {each.prefill.split_rows > 0 for each in found if each.prefill} == {False, True}
     assert {each.prefill.expanded_tokens for each in found if each.prefill} >= {0, 4, 8}
-    assert {each.decode.buffers for each in found if each.decode} == {1, 2, 3}
+    assert {each.decode.buffers for each in found if each.decode} == {2, 3}
     assert {each.decode.splits > 0 for each in found if each.decode} == {False, True}
 
 

@@ -8,7 +8,7 @@ namespace metrale::attention::decode {
 template <class C> struct StoredTile {
   using Reader = typename C::Format::Reader;
   int first_token, chain;
-  bool is_masked, ends_chain, ends_partial;
+  bool is_masked, starts_chain, ends_chain, ends_partial;
 
   DEVICE Range seen_by(const Inputs& in, const Work<C>& work, int row) const {
     return work.template stored_for<typename C::Format>(in, row).shifted(-first_token);
@@ -20,7 +20,7 @@ template <class C> struct StoredTile {
 
 template <class C> struct ExactTile {
   using Reader = kv::ExactReader<typename C::Format>;
-  static constexpr bool is_masked = true, ends_chain = true, ends_partial = true;
+  static constexpr bool is_masked = true, starts_chain = true, ends_chain = true, ends_partial = true;
 
   DEVICE kv::ExactRange seen_by(const Inputs& in, const Work<C>& work, int row) const {
     return {work.visible_to(in, row), work.visible_to(in, row).end};
@@ -80,8 +80,9 @@ template <template <class> class Role, class C> DEVICE void consume(Role<C>& rol
     for (TileOrder<C::CHAINS> order = {tiles, first, end}; order.exists(); order.advance()) {
       const bool is_masked = !unmasked.covers(order.first_token(), TILE_TOKENS);
       const bool ends_partial = order.ends_chain() && (first || order.chain + 1 == end);
-      role.attend(work, StoredTile<C>{order.first_token(), order.chain, is_masked, order.ends_chain(), ends_partial},
-                  reader);
+      const StoredTile<C> tile = {order.first_token(),  order.chain,        is_masked,
+                                  order.starts_chain(), order.ends_chain(), ends_partial};
+      role.attend(work, tile, reader);
     }
     if constexpr (F::HAS_RING)
       if (uniform(work.has_exact())) role.attend(work, ExactTile<C>{}, kv::ExactReader<F>(0, sequence, role.rank));

@@ -4,16 +4,15 @@
 // Traits: Format, CHAINS, GQA_RATIO, HAS_CAP, the ROWS of a query tile, STAGES of STAGE_BYTES, BUFFERS of scores,
 //   PRODUCERS, REGISTERS and SHARED_BYTES; the EARLY_STAGES to prefetch, and the PARTIAL_TILES that a partial costs.
 // Grid: the blocks share the work as attention/split_kv.cuh says if IS_SPLIT_KV, or else as attention/stream_k.cuh does.
-// Warps: QK's, the softmax's and PV's, which are at three different tiles, and then the producers. They share a tile by
-//   token, by query and by dimension, which changes no sum.
-// Barriers: a pipeline of work and one of stages, and the named barriers of shared.cuh.
+// Warps: QK's, the softmax's and PV's, which are at three different tiles, and share each by token, by query and by
+//   dimension, which changes no sum. Then the producers, and the scheduler.
+// Barriers: a pipeline of work and one of stages, an mbarrier for each work's staged queries, and the named barriers of shared.cuh.
 #pragma once
 #include "attention/decode/producer.cuh"
 #include "attention/decode/pv.cuh"
 #include "attention/decode/qk.cuh"
+#include "attention/decode/scheduler.cuh"
 #include "attention/decode/softmax.cuh"
-#include "attention/split_kv.cuh"
-#include "attention/stream_k.cuh"
 #include "ptx/pdl.cuh"
 
 namespace metrale::attention::decode {
@@ -22,7 +21,8 @@ template <class C> DEVICE void set_up(Shared<C>& shared) {
   using Reader = typename C::Format::Reader;
   constexpr int THREADS = C::CONSUMER_WARPS * WARP;
   shared.pipeline.init(C::STAGES, THREADS, 1 + Reader::USES_CP_ASYNC * WARP, TILE_WARPS * WARP);
-  shared.work_pipeline.init(WORK_STAGES, THREADS, 1 + WARP, THREADS);
+  shared.work_pipeline.init(WORK_STAGES, THREADS, 1, THREADS + C::PRODUCERS * WARP);
+  if (threadIdx.x < WORK_STAGES) shared.staged_full[threadIdx.x].init(WARP);
   shared.tables.fill(threadIdx.x, THREADS);
   // Rows that are not loaded would otherwise look like NaN at times, which only costs time.
   for (int i = threadIdx.x; Reader::HAS_RAW_VALUES && i < sizeof(shared.stages) / 16; i += THREADS)
@@ -35,27 +35,29 @@ template <class C> DEVICE void set_up(Shared<C>& shared) {
 template <class Traits>
 __global__ void __maxnreg__(Traits::REGISTERS) decode_attention(const __grid_constant__ DecodeParams params) {
   using C = Config<Traits>;
-  using Scheduler = Conditional<C::IS_SPLIT_KV, SplitKv<C>, StreamK<C>>;
   static_assert(sizeof(Shared<C>) <= C::SHARED_BYTES, "the launch gives too little shared memory");
   Shared<C>& shared = dynamic_shared<Shared<C>>();
   const int warp = warp_id();
-  const auto wait = [] {
-    named_barrier_sync_unaligned(READY, (C::CONSUMER_WARPS + C::PRODUCERS) * WARP);
-    pdl_wait();
-  };
+  constexpr int SCHEDULER = C::CONSUMER_WARPS + C::PRODUCERS;
+  const auto ready = [] { named_barrier_sync_unaligned(READY, (SCHEDULER + 1) * WARP); };
 
-  if (warp >= C::CONSUMER_WARPS) {
-#if HOPPER
-    if (C::Format::HAS_RING && lane_id() < 2) tma_prefetch_descriptor(params.descriptors.sides[lane_id()]);
-#endif
-    return Producer<C, Scheduler>(params, shared, warp - C::CONSUMER_WARPS).run(blockIdx.x, gridDim.x, [&] {
-      wait();
+  if (warp == SCHEDULER)
+    return SchedulerWarp<C>(params, shared).run(blockIdx.x, gridDim.x, [&] {
+      ready();
+      pdl_wait();
       pdl_launch_dependents();  // in this order, because merge_partials reads the batch before its own wait
     });
+  if (warp >= C::CONSUMER_WARPS) {
+#if HOPPER
+    if (!C::Format::Reader::USES_CP_ASYNC && lane_id() < 2) tma_prefetch_descriptor(params.descriptors.sides[lane_id()]);
+#endif
+    ready();
+    return ProducerWarp<C>(params, shared, warp - C::CONSUMER_WARPS).run();
   }
 
   set_up(shared);
-  wait();
+  ready();
+  pdl_wait();
   if (warp < TILE_WARPS) {
     PvWarp<C> role(params, shared, warp);
     consume(role);

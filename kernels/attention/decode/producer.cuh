@@ -1,64 +1,41 @@
-// The decode kernel's producer warps. Each finds the block's work, they fill the stages in turn, and the first tells
-// the consumers of it.
+// The decode kernel's producer warps, which fill the stages in turn.
 //
-// The first work is guessed before pdl_wait, which only draws the first tiles into the L2 cache. The same code then
-// runs again, and finds itself in the instruction cache.
+// On Hopper they go through the guessed work before pdl_wait, which only draws its first tiles into the L2 cache. They
+// then start on it again, so that the first lookups are in flight while the scheduler checks its guess.
 #pragma once
 #include "attention/decode/shared.cuh"
+#include "ptx/pdl.cuh"
 
 namespace metrale::attention::decode {
 
-template <class C, class Scheduler> class Producer {
+template <class C> class ProducerWarp {
   using F = typename C::Format;
+  enum class Pass { PREFETCH, UNCHECKED, LOAD };
   const DecodeParams& params;
   Shared<C>& shared;
   const int rank;
-  Scheduler started;  // as it was before the first work
   PipelineState at;
-  u32 published = 0;
-  int early_stages = HOPPER ? C::EARLY_STAGES : 0;
-  bool is_guess = HOPPER, is_checked = !HOPPER, is_published;
-  Change change = Change::COSTS;  // since the guess
+  int early_stages = C::EARLY_STAGES;
+  Pass pass = HOPPER ? Pass::PREFETCH : Pass::LOAD;
 
-  DEVICE void publish(const Work<C>& work) {
-    constexpr int PIECES = F::WIDTH / 8;
-    const Inputs& in = params.inputs;
-    auto& staged = shared.staged[published % WORK_STAGES];
-    shared.work_pipeline.producer_acquire(published);
-    if (work.rows && staged.come_with(published)) {
-#pragma unroll 4
-      for (int i = lane_id(); i < C::ROWS * PIECES; i += WARP)
-        cp_async<16>(shared_address(staged.rows) + 16 * i,
-                     reinterpret_cast<const u8*>(work.template query<F>(in, i / PIECES) + i % PIECES * 8));
-      if constexpr (F::HAS_RING)
-        if (const int first = 16 * lane_id(); first < F::WIDTH)
-          cp_async<16>(shared_address(staged.gains + first), kv::Slot<F>{work.sequence(in)}.gains() + first);
-    }
-    cp_async_mbarrier_arrive(shared.work_pipeline.full[published % WORK_STAGES]);
-    if (elect_one()) shared.works[published % WORK_STAGES] = work, shared.work_pipeline.producer_commit(published);
-    ++published, is_published = true;
+  DEVICE bool is_work_right() {
+    if (pass != Pass::UNCHECKED) return true;
+    shared.work_pipeline.consumer_wait(0);
+    pass = Pass::LOAD;
+    return uniform(shared.is_guess_right);
   }
 
-  // Asked as late as possible, so that the first lookups are in flight beside its own loads.
-  DEVICE bool guessed_right() {
-    if (is_checked) return true;
-    is_checked = true, change = started.refresh(params.inputs);
-    if (change != Change::NOTHING) at = {};
-    return change == Change::NOTHING;
-  }
-
-  // These two return whether to go on.
+  // These two return whether they got to the end.
   template <class Reader, class LoaderOf> DEVICE bool load_tile(const Work<C>& work, LoaderOf loader_of) {
     const auto owns_stage = [&] { return at.stage % C::PRODUCERS == rank; };
     if (Reader::HAS_ONE_STAGE && !owns_stage()) return at.advance(C::STAGES), true;
     const auto loader = loader_of();
     const bool once = work.request.count * C::GQA_RATIO <= C::ROWS;
-    if (!is_guess && !guessed_right()) return false;
-    if (!is_guess && !is_published) publish(work);
+    if (!is_work_right()) return false;
 #pragma unroll 1
     for (int side = kv::KEYS; side < (Reader::HAS_ONE_STAGE ? 1 : 2); ++side, at.advance(C::STAGES)) {
       if (!owns_stage()) continue;
-      if (is_guess) {
+      if (pass == Pass::PREFETCH) {
         if (loader.prefetch(kv::Side(side)); !--early_stages) return false;
         continue;
       }
@@ -72,11 +49,10 @@ template <class C, class Scheduler> class Producer {
     return true;
   }
 
-  DEVICE bool produce(const Work<C>& work) {
+  DEVICE bool produce(const Work<C> work) {
     const Inputs& in = params.inputs;
     const kv::Sequence sequence = work.sequence(in);
     const Range wanted = work.template stored_for_any<F>(in);
-    is_published = rank > 0;
 #pragma unroll 1
     for (TileOrder<C::CHAINS> order = {work.tiles, work.first_part, work.end_chain()}; order.exists();
          order.advance()) {
@@ -92,32 +68,29 @@ template <class C, class Scheduler> class Producer {
       };
       if (work.has_exact() && !load_tile<kv::ExactReader<F>>(work, loader_of)) return false;
     }
-    if (is_guess || !guessed_right()) return false;
-    if (!is_published) publish(work);
-    return work.rows;
+    return is_work_right();
   }
 
  public:
-  DEVICE Producer(const DecodeParams& params, Shared<C>& shared, int rank)
+  DEVICE ProducerWarp(const DecodeParams& params, Shared<C>& shared, int rank)
       : params(params), shared(shared), rank(rank) {}
 
-  template <class Wait> DEVICE void run(u32 block, u32 blocks, Wait wait) {
-    Scheduler scheduler;
-    Work<C> work;
-    if (!is_guess) wait();
+  DEVICE void run() {
 #pragma unroll 1
-    while (true) {
-      const Change since = change;
-      change = Change::NOTHING;
-      if (since == Change::COSTS) started.start(params.inputs, params.partials, block, blocks);
-      if (since != Change::NOTHING) scheduler = started;
-#pragma unroll 1
-      for (bool is_known = since == Change::NOTHING;; is_known = false) {
-        if (!is_known) work = scheduler.next(params.inputs);
-        if (!produce(work)) break;
+    for (u32 number = 0;;) {
+      if (pass == Pass::LOAD) shared.work_pipeline.consumer_wait(number);
+      const Work<C>& work = pass == Pass::LOAD ? shared.works[number % WORK_STAGES] : shared.guess;
+      const bool is_done = produce(work);
+      if (pass == Pass::PREFETCH) {
+        at = {}, pass = Pass::UNCHECKED;
+        pdl_wait();
+      } else if (!is_done) {
+        at = {};
+      } else if (uniform(work.rows)) {
+        shared.work_pipeline.consumer_release(number++);
+      } else {
+        return;
       }
-      if (is_guess) at = {}, is_guess = false, wait();
-      else if (change == Change::NOTHING) return;
     }
   }
 };

@@ -55,15 +55,17 @@ template <class C> class PvWarp : public Consumer<C> {
     for (int i = 0; i < 4; ++i) sum[i] = seen[i] > 0.f ? NOT_A_NUMBER : sum[i];
   }
 
-  template <class Reader> DEVICE void add_values(ScoreBuffer<ROWS>& buffer, const Reader& reader, bool is_masked) {
+  template <class Tile, class Reader>
+  DEVICE void add_values(ScoreBuffer<ROWS>& buffer, const Tile& tile, const Reader& reader) {
+    if (SETS == 1 || !tile.starts_chain)
+      for_each_sum<Reader>(
+          [&](int slice, int set, int i) { sums[slice][set][i] *= buffer.rescales[this->first_column(set) + i % 2]; });
     Accumulators earlier;
-    for_each_sum<Reader>([&](int slice, int set, int i) {
-      earlier[slice][set][i] = sums[slice][set][i] *= buffer.rescales[this->first_column(set) + i % 2];
-    });
+    for_each_sum<Reader>([&](int slice, int set, int i) { earlier[slice][set][i] = sums[slice][set][i]; });
 #pragma unroll
     for (int quarter = 0; quarter < TILE_WARPS; ++quarter)
       for_each_step(buffer, reader, quarter, [](auto&... operands) { add_step<Reader>(operands...); });
-    if (!Reader::HAS_RAW_VALUES || !is_masked) return;
+    if (!Reader::HAS_RAW_VALUES || !tile.is_masked) return;
     float zero = 0.f;
     for_each_sum<Reader>([&](int slice, int set, int i) { zero = fmaf(sums[slice][set][i], 0.f, zero); });
     if (__all_sync(ALL_LANES, zero == 0.f)) return;
@@ -103,7 +105,7 @@ template <class C> class PvWarp : public Consumer<C> {
     ScoreBuffer<ROWS>& buffer = this->acquire(WEIGHED);
     if (!Reader::HAS_ONE_STAGE) this->next_stage();
     this->shared.pipeline.wait_full(this->at);
-    if (this->rank * Reader::OWN_SLICES < F::SLICES) add_values(buffer, reader, tile.is_masked);
+    if (this->rank * Reader::OWN_SLICES < F::SLICES) add_values(buffer, tile, reader);
     this->release_stage(), this->next_stage();
     if (tile.ends_chain) {
       for_each_sum<Reader>([&](int slice, int set, int i) {

@@ -61,20 +61,30 @@ template <class C> class QkWarp : public Consumer<C> {
     }
   }
 
- public:
-  using Consumer<C>::Consumer;
-
-  DEVICE void start(const Work<C>& work, u32 number, const MainReader& reader) {
+  DEVICE void prepare_queries(const Work<C>& work, const StagedQueries<F, ROWS>* staged) {
     const Inputs& in = this->params.inputs;
-    const auto& staged = this->shared.staged[number % WORK_STAGES];
-    const bool is_staged = staged.come_with(number);
-    const u8* const gains = is_staged || !F::HAS_RING ? staged.gains : kv::Slot<F>{work.sequence(in)}.gains();
-    if (number) sync();
+    const u8* const gains = !F::HAS_RING ? nullptr : staged ? staged->gains : kv::Slot<F>{work.sequence(in)}.gains();
 #pragma unroll(OWN_ROWS < 4 ? OWN_ROWS : 4)
     for (int i = 0; i < OWN_ROWS && !finds_biases(); ++i) {
       const int row = this->rank + i * TILE_WARPS;
-      const auto* const query = is_staged ? staged.rows[row] : work.template query<F>(in, row);
-      reader.prepare_query(this->shared.queries, row, query, gains, in.view, in.factor);
+      const auto* const query = staged ? staged->rows[row] : work.template query<F>(in, row);
+      MainReader::prepare_query(this->shared.queries, row, query, gains, in.view, in.factor);
+    }
+  }
+
+ public:
+  // A wrong guess seldom has other queries.
+  DEVICE QkWarp(const DecodeParams& params, Shared<C>& shared, int rank) : Consumer<C>(params, shared, rank) {
+    if (HOPPER && uniform(shared.guess.rows)) prepare_queries(shared.guess, nullptr);
+  }
+
+  DEVICE void start(const Work<C>& work, u32 number, const MainReader&) {
+    Shared<C>& shared = this->shared;
+    if (!HOPPER || number || !uniform(work.has_queries_of(shared.guess))) {
+      const auto& staged = shared.staged[number % WORK_STAGES];
+      shared.staged_full[number % WORK_STAGES].wait(number / WORK_STAGES % 2);
+      sync();
+      prepare_queries(work, staged.come_with(number) ? &staged : nullptr);
     }
     sync();
 #pragma unroll

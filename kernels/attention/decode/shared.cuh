@@ -20,7 +20,7 @@ struct DecodeParams {
 
 template <class Traits> struct Config : Traits {
   static constexpr Route ROUTE = Route::DECODE;
-  static constexpr int UNIT_ROWS = Traits::ROWS, OTHER_TILES = 1 + Traits::Format::HAS_RING;
+  static constexpr int UNIT_ROWS = Traits::ROWS, OTHER_TILES = 1 + Traits::Format::HAS_RING, SCAN_AHEAD = 8;
   static constexpr int QK_WARPS = TILE_WARPS + Traits::Format::Reader::HAS_BIASES;
   static constexpr int CONSUMER_WARPS = QK_WARPS + 2 * TILE_WARPS;
 
@@ -61,7 +61,9 @@ template <class C> struct Shared {
   Queries queries[F::Reader::PRODUCTS + F::HAS_RING];
   ScoreBuffer<C::ROWS> buffers[C::BUFFERS];
   StagedQueries<F, C::ROWS> staged[WORK_STAGES];
-  Work<C> works[WORK_STAGES];
+  Work<C> works[WORK_STAGES], guess;  // the latter at the first
+  bool is_guess_right;
+  Mbarrier staged_full[WORK_STAGES];
   Pipeline pipeline;
   FixedPipeline<WORK_STAGES> work_pipeline;
 

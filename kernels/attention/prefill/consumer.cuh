@@ -112,9 +112,9 @@ template <class C> class Consumer {
     wgmma_commit();
   }
 
-  template <class Kind> DEVICE float2 scales_of(int slot, int eight, float otherwise) const {
-    if constexpr (!Kind::HAS_SCALES) return {otherwise, otherwise};
-    else return reinterpret_cast<const float2*>(shared.slots[slot].scales)[4 * eight + lane_t()];
+  template <class Kind> DEVICE kv::QuadScales scales_of(int slot, int step, float otherwise) const {
+    if constexpr (!Kind::HAS_SCALES) return {otherwise, otherwise, otherwise, otherwise};
+    else return shared.slots[slot].scales[step][lane_t()];
   }
 
   // A lane's column i % 2 of the biases is the group 2t + i % 2.
@@ -126,16 +126,16 @@ template <class C> class Consumer {
       for (int i = 0; i < 4; ++i)
         biases[0][i] = biases[0][i] * shared.slots[slot].mean_steps[lane_t() % 2 * 2 + i % 2] * factor;
 #pragma unroll
-    for (int eight = 0; eight < 2 * STEPS; ++eight) {
-      const float2 scales = scales_of<Kind>(slot, eight, factor);
+    for (int step = 0; step < STEPS; ++step) {
+      const kv::QuadScales scales = scales_of<Kind>(slot, step, factor);
 #pragma unroll
-      for (int half = 0; Kind::IS_ROTATED && eight % 4 == 0 && half < 2; ++half)
-        bias[half] = __shfl_sync(ALL_LANES, biases[0][2 * half + eight / 4 % 2], eight / 8, 4);
+      for (int half = 0; Kind::IS_ROTATED && step % 2 == 0 && half < 2; ++half)
+        bias[half] = __shfl_sync(ALL_LANES, biases[0][2 * half + step / 2 % 2], step / 4, 4);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float& value = products[eight][i];
-        const float scale = i % 2 ? scales.y : scales.x;
-        value = Kind::IS_ROTATED ? fmaf(value, scale, bias[i / 2]) : value * scale;
+      for (int i = 0; i < 8; ++i) {
+        float& value = products[2 * step + i / 4][i % 4];
+        const float scale = scales.at[i / 4 * 2 + i % 2];
+        value = Kind::IS_ROTATED ? fmaf(value, scale, bias[i % 4 / 2]) : value * scale;
         if (C::HAS_CAP) value = params.inputs.cap(value);
       }
     }
@@ -163,12 +163,13 @@ template <class C> class Consumer {
 
   template <class Kind> DEVICE void round_weights(Weights& weights, const Products& exact, int slot) const {
 #pragma unroll
-    for (int eight = 0; eight < 2 * STEPS; ++eight) {
-      const float2 scales = scales_of<Kind>(slot, eight, 1.f);
+    for (int step = 0; step < STEPS; ++step) {
+      const kv::QuadScales scales = scales_of<Kind>(slot, step, 1.f);
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        weights[eight / 2][eight % 2 * 2 + half] = round_to_pair<typename Kind::Value>(
-            exact[eight][2 * half] * scales.x, exact[eight][2 * half + 1] * scales.y);
+      for (int i = 0; i < 4; ++i) {
+        const float *const pair = exact[2 * step + i / 2] + i % 2 * 2, *const own = scales.at + i / 2 * 2;
+        weights[step][i] = round_to_pair<typename Kind::Value>(pair[0] * own[0], pair[1] * own[1]);
+      }
     }
   }
 

@@ -56,7 +56,7 @@ template <class C> class Producer {
       found |= 1u << row + lane_g();
     }
     if constexpr (HAS_SCALES)
-      if (float& scale = shared.slots[at.stage].scales[first_row() + lane_id()]; scale * 0.f != 0.f)
+      if (float& scale = shared.slots[at.stage].scale(first_row() + lane_id()); scale * 0.f != 0.f)
         scale = 0.f, found |= 1u << lane_id();
     found = __reduce_or_sync(ALL_LANES, found);
     if (lane_id() == 0) shared.non_finite[at.stage][rank] = found;

@@ -45,7 +45,8 @@ template <class C> class Scheduler {
     const auto load = [&](int number) { return in.request_for(number, C::GQA_RATIO, Route::WHOLE); };
     const auto units_of = [&](const kv::Request& request) { return query_tiles<C>(request, ROWS) * heads; };
     RequestScan scan;
-    const int number = scan.find(in.batch.requests, load, units_of, [&](u64 total) { return units = total, index; });
+    const int number =
+        scan.find<C::SCAN_AHEAD>(in.batch.requests, load, units_of, [&](u64 total) { return units = total, index; });
     if (number == in.batch.requests) return {};
     const kv::Request request = scan.request(number, load);
     const u32 own = index - scan.at;

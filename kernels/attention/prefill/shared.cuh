@@ -21,7 +21,7 @@ template <class Traits> struct Config : Traits {
   static constexpr int WIDTH = Traits::Format::WIDTH, PASS_WIDTH = WIDTH < 128 ? WIDTH : 128;
   static constexpr int PASSES = ceil_div(WIDTH, PASS_WIDTH);
   static constexpr Route ROUTE = Route::SPLIT;
-  static constexpr int OTHER_TILES = 1 + 2 * Traits::Format::HAS_RING;
+  static constexpr int OTHER_TILES = 1 + 2 * Traits::Format::HAS_RING, SCAN_AHEAD = 2;
   using Values = SwizzledTile<TILE_TOKENS, PASS_WIDTH>;
   using Queries = SwizzledTile<WARPGROUP_ROWS, WIDTH>;
 };

@@ -26,14 +26,6 @@ template <class F> struct CodesEncoder {
     const Held held = slot.held();
     const int before = of.request.before(), first = groups_at(before), groups = groups_at(of.request.length) - first;
     const int own = split.index * CODEC_WARPS + warp_id(), warps = split.count * CODEC_WARPS;
-    const auto group_of = [&](int item) { return first + item - (item < groups ? 0 : groups); };
-    const auto prefetch = [&](int item) {
-      if (item >= 2 * groups) return;
-      const Half* const row = slot.tokens(Side(item >= groups)).at(EXACT_PREFIX + group_of(item) * GROUP_TOKENS + lane_id());
-#pragma unroll
-      for (int column = 0; column < F::WIDTH; column += 64) prefetch_line(row + column);
-    };
-    prefetch(own);
     const bool is_served = slot.serves(held, before);
     if (split.index * CODEC_WARPS < 2 * groups) {
       turboquant::for_each_gain(slot, split.index == 0 && is_served, [&](int channel, int exponent) {
@@ -46,9 +38,8 @@ template <class F> struct CodesEncoder {
     if (!is_served) return;
 #pragma unroll 1
     for (int item = own; item < 2 * groups; item += warps) {
-      prefetch(item + warps);
-      if (item < groups) turboquant::encode_group<KEYS>(slot, group_of(item), shared.factors[KEYS], shared.cells);
-      else turboquant::encode_group<VALUES>(slot, group_of(item), shared.factors[VALUES], shared.cells);
+      if (item < groups) turboquant::encode_group<KEYS>(slot, first + item, shared.factors[KEYS], shared.cells);
+      else turboquant::encode_group<VALUES>(slot, first + item - groups, shared.factors[VALUES], shared.cells);
     }
     if (split.index || of.request.count > SPARE_TOKENS) return;
     __syncthreads();

@@ -10,7 +10,11 @@ namespace metrale::kv {
 
 // A tile's keys or its values, as wgmma takes them.
 template <class F> struct PlainSlot { SwizzledTile<TILE_TOKENS, F::WIDTH> tile; };
-template <class F> struct ScaledSlot : PlainSlot<F> { float scales[TILE_TOKENS]; };
+template <class F> struct ScaledSlot : PlainSlot<F> {
+  QuadScales scales[TILE_TOKENS / MMA_ROWS][4];  // [step][t]
+
+  DEVICE float& scale(u32 token) { return scales[token / 16][token % 8 / 2].at[token % 16 / 8 * 2 + token % 2]; }
+};
 
 // Plain rows need no more than this.
 template <class F> struct ExpanderDefaults {

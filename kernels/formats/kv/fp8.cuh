@@ -185,7 +185,7 @@ template <class F> struct Fp8Expander {
 #pragma unroll
       for (int i = 0; i < 2; ++i) in_shared<Vector<u32, 4>>(tile.moved(target, 2 * slice + i)) = pieces[i];
     }
-    slot.scales[row] = side == KEYS ? scale * factor : scale;
+    slot.scale(row) = side == KEYS ? scale * factor : scale;
   }
 };
 

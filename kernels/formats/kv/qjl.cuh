@@ -140,7 +140,9 @@ template <class F> struct QjlReader : RotatedReader<F> {
         };
         return of(0) + (of(1) << 8) + (of(2) << 16) + (of(3) << 24);
       };
-      const u32 even = of_tokens(0), odd = of_tokens(1);
+      const bool is_swapped = lane_t() / 2;  // which halves the bank conflicts
+      const u32 first = of_tokens(is_swapped), second = of_tokens(!is_swapped);
+      const u32 even = is_swapped ? second : first, odd = is_swapped ? first : second;
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         this->levels.look_up_half(a[2 * own + i / 4][i / 2 % 2], i % 2, interleave<2>(even, odd, i / 4), i % 4);

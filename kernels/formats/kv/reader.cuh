@@ -28,9 +28,10 @@ template <int ROWS, int SLICES> struct QueryOperands {
 
   DEVICE Vector<u32, 4> operator()(int set, int pair) const { return operands[set][pair][lane_id() % LANES]; }
 
-  // The inverse of dimension_of.
-  template <int RUN, class Half> DEVICE Half& at(u32 row, u32 dimension) {
-    const u32 own = dimension / (4 * RUN) * RUN + dimension % RUN;
+  // The inverse of dimension_of. If SWAPPED, a lane has its k = 2t + 8 in place of 2t + 1, and the reverse.
+  template <int RUN, class Half, bool SWAPPED = false> DEVICE Half& at(u32 row, u32 dimension) {
+    const u32 natural = dimension / (4 * RUN) * RUN + dimension % RUN;
+    const u32 own = SWAPPED ? natural / 4 * 4 + natural % 2 * 2 + natural / 2 % 2 : natural;
     return reinterpret_cast<Half*>(&operands[row / 8][own / 8][row % 8 * 4 + dimension / RUN % 4])[own % 8];
   }
 
