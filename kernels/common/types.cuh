@@ -59,13 +59,6 @@ DEVICE u32 and_xor(u32 a, u32 b, u32 c) {
   return result;
 }
 
-// As __byte_perm, but without the instruction that masks a selector which is not a constant.
-DEVICE u32 prmt(u32 a, u32 b, u32 selector) {
-  u32 result;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selector));
-  return result;
-}
-
 // The bits of a where the mask is set, and of b elsewhere.
 DEVICE u32 select_bits(u32 mask, u32 a, u32 b) {
   u32 result;

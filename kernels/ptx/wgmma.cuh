@@ -20,6 +20,11 @@ DEVICE u64 mn_major_descriptor(u32 address, u32 chunk_bytes) {
   return k_major_descriptor(address) | chunk_bytes / 16 << 16;
 }
 
+// A K-major b of 8x8 matrices, each in 128 bytes. The next along k, and the next along n, are so many bytes further.
+DEVICE u64 unswizzled_descriptor(u32 address, u32 k_bytes, u32 n_bytes) {
+  return u64(n_bytes / 16) << 32 | k_bytes / 16 << 16 | (address & 0x3FFFF) / 16;
+}
+
 // Only the low word changes, which spares the carry.
 DEVICE u64 advanced(u64 descriptor, u32 steps) { return descriptor >> 32 << 32 | u32(descriptor) + steps; }
 

@@ -11,7 +11,8 @@ template <class F> DEVICE float level_of(int code) {
 }
 
 // The BF16 levels of each byte of codes, repeated across all banks so that no lookup conflicts with another lane's.
-// Shared memory gives an SM 128 bytes a clock, or one token's levels in four. That would limit the 2-bit format.
+// Shared memory gives an SM 128 bytes a clock, or one token's levels in four: this, not memory, limits 2-bit formats.
+// Byte permutations in its place are slower still.
 template <class F> struct alignas(128) LevelTable {
   static constexpr int ENTRY_BYTES = 128;
   uint4 entries[256 * ENTRY_BYTES / 16];
@@ -52,23 +53,5 @@ template <class F> class Levels {
         : "=r"(operand[2 * half]), "=r"(operand[2 * half + 1]) : "r"(address(codes, byte)));
   }
 };
-
-// The same for 16 codes of 2 bits, with no table: a byte permutation picks from the four levels. It gives the operands
-// of two steps, in which a lane has its k = 2t + 8 in place of 2t + 1, and the reverse.
-template <class F> DEVICE void select_levels(u32 (&operands)[2][4], u32 codes) {
-  const auto bytes_of = [](int shift) {
-    u32 bytes = 0;
-#pragma unroll
-    for (int code = 0; code < 4; ++code) bytes |= (__float_as_uint(level_of<F>(code)) >> shift & 0xFF) << 8 * code;
-    return bytes;
-  };
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int step = i / 2, odd = i % 2;
-    const u32 selector = (codes >> 2 * odd & 0x33333333) >> 16 * step;
-    const u32 low = prmt(bytes_of(16), 0, selector), high = prmt(bytes_of(24), 0, selector);
-    operands[step][2 * odd] = __byte_perm(low, high, 0x6240), operands[step][2 * odd + 1] = __byte_perm(low, high, 0x7351);
-  }
-}
 
 }  // namespace metrale::turboquant

@@ -98,10 +98,9 @@ template <class F, int EIGHTS> DEVICE void rotate_rows_back(float (&sums)[EIGHTS
 #pragma unroll
   for (int i = 0; i < 8 * F::SLICES; ++i) rows[i / 8][i % 8] = sums[i / 4][i % 4];
   transform_rows<F>(rows);
-  const int t = lane_id_again() % 4;
 #pragma unroll
   for (int i = 0; i < 8 * F::SLICES; ++i) {
-    const int dimension = F::rotated_dimension(i / 8, 2 * t) + i % 8 / 4 * 2 + i % 2;
+    const int dimension = F::rotated_dimension(i / 8, 2 * lane_t()) + i % 8 / 4 * 2 + i % 2;
     sums[i / 4][i % 4] = signed_by(sign_bits, dimension, rows[i / 8][i % 8]);
   }
 }

@@ -56,10 +56,12 @@ class Decode:
     def __init__(self, target: Target, plan: Plan, work: Workload, has_cap: bool) -> None:
         self.resident_rows = target.gpu.sms * plan.rows
         self._box_tokens = target.box_tokens() if target.gpu.is_hopper else 0
+        # The merge's blocks would crowd onto a few SMs that had none of these.
+        blocks = plan.splits * work.requests * target.geometry.kv_heads
         self._attention = Launch(
             variant(target, plan, work.gqa_ratio, has_cap),
             target.device,
-            target.gpu.sms,
+            blocks if 0 < blocks <= target.gpu.sms * 3 // 4 else target.gpu.sms,
             32 * _warps(target, plan),
             shared_bytes=plan.shared_bytes(target.geometry.format),
             pdl=True,

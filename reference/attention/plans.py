@@ -18,6 +18,7 @@ NEVER = (1 << 31) - 1
 _BUSY_SHARE = 0.6  # of the SMs, from which a request's whole units beat its split ones
 _SHORT_REACH = 4 * TILE_TOKENS  # is not worth a merge
 _PREFILL_PARTIALS = 4096  # bound a block's workspace
+_MOST_QUERY_TILES = 4  # beyond which the prefill kernel is faster, since each reads the tokens anew
 _REUSED_ROWS = 4 * PREFILL_ROWS  # from which expanding a tile once pays for another launch
 _MOST_EXPANDED_A_QUERY, _MOST_EXPANDED = 8, 1 << 16  # tokens, which bound that workspace
 _BYTES_IN_FLIGHT = 64 << 10  # of an SM
@@ -49,8 +50,9 @@ class Plan(NamedTuple):
     def shared_bytes(self, form: Format) -> int:
         """No less than the size of the kernel's Shared."""
         staged = 4 * (self.rows + 1) * 2 * form.width if self.rows <= 8 and form.width <= 128 else 0
-        row = form.query_copies * 2 * round_up(form.width, 32) + self.buffers * 560
-        notes = round_up(self.rows * row + staged + 1152, _ALIGNMENT)
+        queries = (self.rows + ceil_div(self.rows, 8)) * 2 * round_up(form.width, 32)
+        scores = self.buffers * self.rows * 560
+        notes = round_up(form.query_copies * queries + scores + staged + 1216, _ALIGNMENT)
         return self.stages * stage_bytes(form) + form.table_bytes + notes
 
 
@@ -125,7 +127,8 @@ def plans(geometry: Geometry, work: Workload, gpu: Gpu) -> Plans:
         return Plans(None, prefill, Routing(0, busy_rows))
     # Beside long chunks, the others are most likely single steps.
     decode = _decode_plan(form, rows if rows <= form.decode_rows else ratio, gpu)
-    return Plans(decode, prefill, Routing(form.decode_rows + 1, busy_rows))
+    most_rows = min(form.decode_rows, _MOST_QUERY_TILES * decode.rows)
+    return Plans(decode, prefill, Routing(most_rows + 1, busy_rows))
 
 
 def _decode_plan(form: Format, rows_needed: int, gpu: Gpu) -> Plan:

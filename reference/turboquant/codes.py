@@ -38,6 +38,7 @@ from .groups import HALF_GROUP_TOKENS, SCALE_ORDER, half_group, unpack
 
 class Codes(rotation.Rotated):
     cuda_type, has_ring, box_tokens, prefill_width = "kv::CodesFormat", True, GROUP_TOKENS, 128
+    decode_rows = 64
 
     def __init__(self, head_dim: int, seed: int, layer: int, bits: int) -> None:
         super().__init__(head_dim, round_up(head_dim, SLICE), seed, layer)

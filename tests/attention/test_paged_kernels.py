@@ -58,7 +58,7 @@ CASES = {
     "fp8-prompt": Case("fp8", 16, 1, 4, 64, [(0, 290)], window=140),
     "4bit-prompt": Case("4bit", 16, 1, 4, 64, [(70, 290)], window=140),
     "bf16-split-chunk": Case("bf16", 64, 4, 1, 32, [(4300, 20)]),
-    "4bit-split-chunk": Case("4bit", 64, 4, 1, 32, [(4300, 20)], SEVEN_SMS),
+    "4bit-split-chunk": Case("4bit", 64, 4, 1, 32, [(4300, 66)], SEVEN_SMS),
     "checkpoint-chunk": Case(CHECKPOINT_FP8, 32, 2, 1, 128, [(333, 200)], SEVEN_SMS, dtype=F16),
     # Whole and split requests in one call.
     "bf16-prompts-256": Case("bf16", 64, 1, 1, 256, PROMPTS, ONE_SM),
@@ -70,6 +70,10 @@ CASES = {
     # Split-KV, with two tiles of queries in one request.
     "bf16-uneven-splits": Case("bf16", 16, 2, 4, 128, [(900, 2), (70, 0), (1000, 1)]),
     "4bit-uneven-splits": Case("4bit", 16, 2, 4, 128, [(900, 2), (70, 0), (1000, 1)], Gpu(90, 30)),
+    # The decode kernel's wgmma.
+    "4bit-long-drafts": Case("4bit", 64, 4, 1, 32, [(4300, 20)], SEVEN_SMS),
+    "2bit-two-query-tiles": Case("2bit", 16, 2, 4, 128, [(700, 13)], window=500, fill=NAN),
+    "3bit-drafts-32-rows": Case("3bit", 48, 1, 3, 80, [(400, 9), (30, 8)], ONE_SM, dtype=F16),
     # Prompts that the decode kernel serves.
     "fp8-prompts-200": Case("fp8", 48, 1, 1, 200, PROMPTS, SEVEN_SMS, dtype=F32, fill=NAN),
     "bf16-portable": Case("bf16", 24, 1, 3, 72, MIXED, PORTABLE, padding=2, fill=NAN),

@@ -35,25 +35,27 @@ template <class C> struct Consumer {
   const DecodeParams& params;
   Shared<C>& shared;
   const int rank;  // in its role
-  PipelineState at;
-  int buffer = 0;
+  PipelineState at, buffer;
 
   DEVICE Consumer(const DecodeParams& params, Shared<C>& shared, int rank)
       : params(params), shared(shared), rank(rank) {}
 
-  DEVICE ScoreBuffer<C::ROWS>& acquire(Barrier barrier) const {
-    named_barrier_sync_unaligned(barrier + buffer, C::threads_at(barrier));
-    return shared.buffers[buffer];
+  DEVICE ScoreBuffer<C::ROWS>& acquire(BufferState state) const {
+    shared.buffer_barriers[state][buffer.stage].wait(buffer.phase ^ (state == EMPTY));
+    return shared.buffers[buffer.stage];
   }
 
-  DEVICE void pass_on(Barrier barrier) {
-    named_barrier_arrive(barrier + buffer, C::threads_at(barrier));
-    buffer = buffer + 1 == C::BUFFERS ? 0 : buffer + 1;
+  // In these two every lane arrives, since racecheck does not accept one for its warp.
+  DEVICE void pass_on(BufferState state) {
+    shared.buffer_barriers[state][buffer.stage].arrive();
+    buffer.advance(C::BUFFERS);
   }
-
-  // Every lane arrives, since racecheck does not accept one for its warp.
   DEVICE void release_stage() { shared.pipeline.empty[at.stage].arrive(); }
+
   DEVICE void next_stage() { at.advance(C::STAGES); }
+  // A wait knows only a phase's parity, so the QK warps can skip none at a stage that holds keys at other times.
+  // The other roles then need no wait of their own.
+  static constexpr bool QK_AWAITS_VALUES = C::Format::Reader::HAS_ONE_STAGE || C::STAGES % 2;
 
   // The tensor core's columns: a lane has two rows of each set of eight. Four rows are there twice.
   static DEVICE int first_column(int set) { return (8 * set + 2 * lane_t()) % C::ROWS; }

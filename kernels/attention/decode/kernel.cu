@@ -6,7 +6,8 @@
 // Grid: the blocks share the work as attention/split_kv.cuh says if IS_SPLIT_KV, or else as attention/stream_k.cuh does.
 // Warps: QK's, the softmax's and PV's, which are at three different tiles, and share each by token, by query and by
 //   dimension, which changes no sum. Then the producers, and the scheduler.
-// Barriers: a pipeline of work and one of stages, an mbarrier for each work's staged queries, and the named barriers of shared.cuh.
+// Barriers: a pipeline of work and one of stages, mbarriers for each buffer of scores and each work's staged queries,
+//   and named barriers once all is set up, and among the QK warps.
 #pragma once
 #include "attention/decode/producer.cuh"
 #include "attention/decode/pv.cuh"
@@ -23,6 +24,8 @@ template <class C> DEVICE void set_up(Shared<C>& shared) {
   shared.pipeline.init(C::STAGES, THREADS, 1 + Reader::USES_CP_ASYNC * WARP, TILE_WARPS * WARP);
   shared.work_pipeline.init(WORK_STAGES, THREADS, 1, THREADS + C::PRODUCERS * WARP);
   if (threadIdx.x < WORK_STAGES) shared.staged_full[threadIdx.x].init(WARP);
+  if (const int state = threadIdx.x / WARP - 1; u32(state) < BUFFER_STATES && lane_id() < C::BUFFERS)
+    shared.buffer_barriers[state][lane_id()].init((state == SCORED ? C::QK_WARPS : TILE_WARPS) * WARP);
   shared.tables.fill(threadIdx.x, THREADS);
   // Rows that are not loaded would otherwise look like NaN at times, which only costs time.
   for (int i = threadIdx.x; Reader::HAS_RAW_VALUES && i < sizeof(shared.stages) / 16; i += THREADS)
@@ -67,7 +70,6 @@ __global__ void __maxnreg__(Traits::REGISTERS) decode_attention(const __grid_con
   } else {
     QkWarp<C> role(params, shared, warp - 2 * TILE_WARPS);
     consume(role);
-    role.finish();
   }
 }
 

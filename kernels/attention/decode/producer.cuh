@@ -36,7 +36,9 @@ template <class C> class ProducerWarp {
     for (int side = kv::KEYS; side < (Reader::HAS_ONE_STAGE ? 1 : 2); ++side, at.advance(C::STAGES)) {
       if (!owns_stage()) continue;
       if (pass == Pass::PREFETCH) {
-        if (loader.prefetch(kv::Side(side)); !--early_stages) return false;
+        loader.prefetch(kv::Side(side));
+        __syncwarp();
+        if (!--early_stages) return false;
         continue;
       }
       Mbarrier& full = shared.pipeline.full[at.stage];
@@ -45,6 +47,7 @@ template <class C> class ProducerWarp {
       if (F::Reader::USES_CP_ASYNC) cp_async_mbarrier_arrive(full);
       __syncwarp();
       if (elect_one()) full.arrive();
+      __syncwarp();  // or the compiler takes the whole loop for divergent
     }
     return true;
   }

@@ -55,17 +55,33 @@ template <class C> class PvWarp : public Consumer<C> {
     for (int i = 0; i < 4; ++i) sum[i] = seen[i] > 0.f ? NOT_A_NUMBER : sum[i];
   }
 
-  template <class Tile, class Reader>
-  DEVICE void add_values(ScoreBuffer<ROWS>& buffer, const Tile& tile, const Reader& reader) {
-    if (SETS == 1 || !tile.starts_chain)
-      for_each_sum<Reader>(
-          [&](int slice, int set, int i) { sums[slice][set][i] *= buffer.rescales[this->first_column(set) + i % 2]; });
+  template <class Reader> DEVICE void add_with_wgmma(ScoreBuffer<ROWS>& buffer, const Reader& reader) {
+    pin(sums);
+#pragma unroll
+    for (int quarter = 0; quarter < TILE_WARPS; ++quarter) {
+      kv::Operands a[Reader::OWN_SLICES];
+      reader.load_values(a, this->shared.template stage<Reader>(this->at), quarter);
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < WARP_STEPS; ++step)
+#pragma unroll
+        for (int slice = 0; slice < Reader::OWN_SLICES; ++slice)
+          wgmma_rs<typename Reader::Value>(sums[slice], a[slice][step],
+                                           buffer.weights_descriptor(quarter * WARP_STEPS + step));
+      wgmma_commit();
+      wgmma_wait<1>();
+    }
+    wgmma_wait<0>();
+    pin(sums);
+  }
+
+  template <class Reader> DEVICE void add_with_mma(ScoreBuffer<ROWS>& buffer, const Reader& reader, bool is_masked) {
     Accumulators earlier;
     for_each_sum<Reader>([&](int slice, int set, int i) { earlier[slice][set][i] = sums[slice][set][i]; });
 #pragma unroll
     for (int quarter = 0; quarter < TILE_WARPS; ++quarter)
       for_each_step(buffer, reader, quarter, [](auto&... operands) { add_step<Reader>(operands...); });
-    if (!Reader::HAS_RAW_VALUES || !tile.is_masked) return;
+    if (!Reader::HAS_RAW_VALUES || !is_masked) return;
     float zero = 0.f;
     for_each_sum<Reader>([&](int slice, int set, int i) { zero = fmaf(sums[slice][set][i], 0.f, zero); });
     if (__all_sync(ALL_LANES, zero == 0.f)) return;
@@ -93,9 +109,7 @@ template <class C> class PvWarp : public Consumer<C> {
   }
 
  public:
-  DEVICE PvWarp(const DecodeParams& params, Shared<C>& shared, int rank) : Consumer<C>(params, shared, rank) {
-    for (int buffer = 0; buffer < C::BUFFERS; ++buffer) this->pass_on(EMPTY);
-  }
+  using Consumer<C>::Consumer;
 
   DEVICE void start(const Work<C>&, u32, const typename F::Reader&) {}
 
@@ -104,8 +118,12 @@ template <class C> class PvWarp : public Consumer<C> {
     if (!is_same<Reader, typename F::Reader>) clear(sums), clear(totals);
     ScoreBuffer<ROWS>& buffer = this->acquire(WEIGHED);
     if (!Reader::HAS_ONE_STAGE) this->next_stage();
-    this->shared.pipeline.wait_full(this->at);
-    if (this->rank * Reader::OWN_SLICES < F::SLICES) add_values(buffer, tile, reader);
+    if (!this->QK_AWAITS_VALUES) this->shared.pipeline.wait_full(this->at);
+    if (SETS == 1 || !tile.starts_chain)
+      for_each_sum<Reader>(
+          [&](int slice, int set, int i) { sums[slice][set][i] *= buffer.rescales[this->first_column(set) + i % 2]; });
+    if constexpr (C::template USES_WGMMA<Reader>) add_with_wgmma(buffer, reader);
+    else if (this->rank * Reader::OWN_SLICES < F::SLICES) add_with_mma(buffer, reader, tile.is_masked);
     this->release_stage(), this->next_stage();
     if (tile.ends_chain) {
       for_each_sum<Reader>([&](int slice, int set, int i) {

@@ -12,11 +12,13 @@ template <class C> class QkWarp : public Consumer<C> {
   using Operand = Vector<u32, 4>;
   static constexpr int ROWS = C::ROWS, SETS = Queries::SETS, PAIRS = Queries::PAIRS, OWN_ROWS = ROWS / TILE_WARPS;
   static constexpr int OPERANDS = MainReader::PRODUCTS * SETS * PAIRS;
-  static constexpr bool HOLDS_QUERIES = 4 * OPERANDS <= C::REGISTERS / 3;  // which spares shared memory's bandwidth
+  static constexpr bool USES_WGMMA = C::template USES_WGMMA<MainReader>;
+  // That spares shared memory's bandwidth.
+  static constexpr bool HOLDS_QUERIES = !USES_WGMMA && 4 * OPERANDS <= C::REGISTERS / 3;
   Operand held[HOLDS_QUERIES ? OPERANDS : 1];
 
   DEVICE bool finds_biases() const { return MainReader::HAS_BIASES && this->rank == TILE_WARPS; }
-  DEVICE void sync() const { named_barrier_sync(QUERIES, C::threads_at(QUERIES)); }
+  DEVICE void sync() const { named_barrier_sync(QUERIES, C::QK_WARPS * WARP); }
 
   template <class Reader> DEVICE Operand query_operand(int product, int set, int pair) const {
     if constexpr (!is_same<Reader, MainReader>) return this->shared.queries[1](set, pair);
@@ -24,25 +26,43 @@ template <class C> class QkWarp : public Consumer<C> {
     else return this->shared.queries[product](set, pair);
   }
 
+  // Two slices of the warp's keys.
+  template <class Reader>
+  DEVICE void multiply_pair(float (&sums)[WARP_STEPS][SETS][4], const kv::Operands (&a)[2], int product,
+                            int pair) const {
+    const int count = min(2, F::SLICES - 2 * pair) * WARP_STEPS;
+    if constexpr (C::template USES_WGMMA<Reader>) {
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < count; ++i)
+        wgmma_rs<typename Reader::Key>(sums[i % 2], a[i / 2][i % 2],
+                                       this->shared.queries[product].descriptor(2 * pair + i / 2), pair || i / 2);
+      wgmma_commit();
+      wgmma_wait<1>();
+    } else {
+#pragma unroll
+      for (int set = 0; set < SETS; ++set) {
+        const Operand b = query_operand<Reader>(product, set, pair);
+#pragma unroll
+        for (int i = 0; i < count; ++i)
+          mma<typename Reader::Key>(sums[i % 2][set], a[i / 2][i % 2], b.at[i / 2 * 2], b.at[i / 2 * 2 + 1]);
+      }
+    }
+  }
+
   template <class Reader>
   DEVICE void multiply(ScoreBuffer<ROWS>& buffer, const Reader& reader, const typename Reader::Stage& stage) const {
     float products[Reader::PRODUCTS][WARP_STEPS][SETS][4] = {};
+    if constexpr (C::template USES_WGMMA<Reader>) pin(products);
 #pragma unroll
     for (int pair = 0; pair < PAIRS; ++pair)
 #pragma unroll
       for (int product = 0; product < Reader::PRODUCTS; ++product) {
         kv::Operands a[2];
         reader.load_keys(a, stage, pair, product);
-#pragma unroll
-        for (int set = 0; set < SETS; ++set) {
-          const Operand b = query_operand<Reader>(product, set, pair);
-#pragma unroll
-          for (int i = 0; i < 2 * WARP_STEPS; ++i)
-            if (2 * pair + i / 2 < F::SLICES)
-              mma<typename Reader::Key>(products[product][i % 2][set], a[i / 2][i % 2], b.at[i / 2 * 2],
-                                        b.at[i / 2 * 2 + 1]);
-        }
+        multiply_pair<Reader>(products[product], a, product, pair);
       }
+    if constexpr (C::template USES_WGMMA<Reader>) wgmma_wait<0>(), pin(products);
 #pragma unroll
     for (int step = 0; step < WARP_STEPS; ++step) {
       const int first = this->rank * WARP_TOKENS + step * MMA_ROWS;
@@ -70,6 +90,7 @@ template <class C> class QkWarp : public Consumer<C> {
       const auto* const query = staged ? staged->rows[row] : work.template query<F>(in, row);
       MainReader::prepare_query(this->shared.queries, row, query, gains, in.view, in.factor);
     }
+    if constexpr (USES_WGMMA) fence_proxy_async();
   }
 
  public:
@@ -103,16 +124,10 @@ template <class C> class QkWarp : public Consumer<C> {
     if constexpr (!Reader::HAS_ONE_STAGE) {
       if (!finds_biases()) this->release_stage();
       this->next_stage();
-      // A wait knows only a phase's parity, so none may be skipped at a stage that holds keys at other times.
-      if (F::HAS_RING || C::STAGES % 2) pipeline.wait_full(this->at);
+      if (this->QK_AWAITS_VALUES) pipeline.wait_full(this->at);
     }
     this->next_stage();
     this->pass_on(SCORED);
-  }
-
-  // No barrier is left with arrivals.
-  DEVICE void finish() {
-    for (this->buffer = 0; this->buffer < C::BUFFERS; ++this->buffer) this->acquire(EMPTY);
   }
 };
 

@@ -36,9 +36,10 @@ template <class C> class SchedulerWarp {
     cp_async_mbarrier_arrive(shared.staged_full[number % WORK_STAGES]);
   }
 
-  // The merge's blocks would crowd onto the few SMs that are empty when they start, which costs 2 us on an H100.
+  // The merge's blocks would crowd onto the few SMs that are empty when they start, which costs 2 us. So a block with
+  // no work stays until then.
   static DEVICE void linger() {
-    constexpr int CYCLES = 1500;
+    constexpr int CYCLES = 2200;
     for (const i64 start = clock64(); HOPPER && clock64() - start < CYCLES;) {}
   }
 
@@ -68,10 +69,10 @@ template <class C> class SchedulerWarp {
         __syncwarp();
         if (change == Change::NOTHING) break;
       }
+      const bool is_done = !uniform(work.rows);
+      if (is_done && !number) linger();
       publish(work, number);
-      if (uniform(work.rows)) continue;
-      if (!number) linger();
-      return;
+      if (is_done) return;
     }
   }
 };

@@ -1,4 +1,4 @@
-// The decode kernel's parameters, its shared memory and its named barriers.
+// The decode kernel's parameters, its shared memory and its barriers.
 #pragma once
 #include "attention/work.cuh"
 #include "formats/kv/format.cuh"
@@ -7,10 +7,11 @@
 namespace metrale::attention::decode {
 
 using kv::TILE_WARPS, kv::WARP_STEPS, kv::WARP_TOKENS;
-constexpr int WORK_STAGES = 4, MOST_BUFFERS = 3;
+constexpr int WORK_STAGES = 4;
 
-// The last three are one for each buffer of scores, which goes from the QK warps to the softmax's, to PV's and back.
-enum Barrier { READY = 1, QUERIES, EMPTY, SCORED = EMPTY + MOST_BUFFERS, WEIGHED = SCORED + MOST_BUFFERS };
+enum NamedBarrier { READY = 1, QUERIES };
+// A buffer of scores goes from the QK warps to the softmax's, to PV's and back. It has an mbarrier for each state.
+enum BufferState { EMPTY, SCORED, WEIGHED, BUFFER_STATES };
 
 struct DecodeParams {
   Descriptors descriptors;
@@ -20,13 +21,11 @@ struct DecodeParams {
 
 template <class Traits> struct Config : Traits {
   static constexpr Route ROUTE = Route::DECODE;
-  static constexpr int UNIT_ROWS = Traits::ROWS, OTHER_TILES = 1 + Traits::Format::HAS_RING, SCAN_AHEAD = 8;
+  static constexpr int UNIT_ROWS = Traits::ROWS, OTHER_TILES = 1 + Traits::Format::HAS_RING, SCAN_AHEAD = 4;
   static constexpr int QK_WARPS = TILE_WARPS + Traits::Format::Reader::HAS_BIASES;
   static constexpr int CONSUMER_WARPS = QK_WARPS + 2 * TILE_WARPS;
-
-  static DEVICE int threads_at(Barrier barrier) {
-    return WARP * (barrier == QUERIES ? QK_WARPS : TILE_WARPS + (barrier == WEIGHED ? TILE_WARPS : QK_WARPS));
-  }
+  // It spares so many queries the issue and the operand loads of mma.sync. Raw values may need a second product.
+  template <class Reader> static constexpr bool USES_WGMMA = HOPPER && Traits::ROWS == 32 && !Reader::HAS_RAW_VALUES;
 };
 
 // The QK warps' own loads would wait behind the tiles, so these come with the work. The first has no tiles before it.
@@ -43,12 +42,21 @@ template <int ROWS> struct ScoreBuffer {
   static constexpr u32 NO_PARTIAL = ~0u;
   alignas(16) float2 products[ROWS][TILE_TOKENS / 2 + 2];  // of the tokens g and g + 8 of each step
   alignas(16) float biases[ROWS][TILE_WARPS];
+  // These three are in the order of the weights' columns.
   alignas(16) MergeFactors merges[ROWS];  // if the tile ends a chain
   alignas(8) float rescales[ROWS];
   alignas(8) u32 partials[ROWS];  // their numbers, if it ends them
 
-  // As B operands: [quarter][t], and then the step.
+  // As B operands of mma.sync: [quarter][t], and then the step.
   DEVICE auto weights(int row) { return reinterpret_cast<Vector<uint2, 2>*>(products[row]) + row % 2 * 3; }
+
+  // Or of wgmma. Each softmax warp's queries are a set of eight columns, with two 8x8 matrices for each step.
+  DEVICE u32* weight_matrices(int set, int step) {
+    return reinterpret_cast<u32*>(products[step / WARP_STEPS * TILE_WARPS + set]) + step % WARP_STEPS * 2 * WARP;
+  }
+  DEVICE u64 weights_descriptor(int step) {
+    return unswizzled_descriptor(shared_address(weight_matrices(0, step)), sizeof(u32[WARP]), sizeof(products[0]));
+  }
 };
 
 template <class C> struct Shared {
@@ -63,7 +71,7 @@ template <class C> struct Shared {
   StagedQueries<F, C::ROWS> staged[WORK_STAGES];
   Work<C> works[WORK_STAGES], guess;  // the latter at the first
   bool is_guess_right;
-  Mbarrier staged_full[WORK_STAGES];
+  Mbarrier staged_full[WORK_STAGES], buffer_barriers[BUFFER_STATES][C::BUFFERS];
   Pipeline pipeline;
   FixedPipeline<WORK_STAGES> work_pipeline;
 

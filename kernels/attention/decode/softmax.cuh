@@ -27,6 +27,25 @@ template <class C> class SoftmaxWarp : public Consumer<C> {
     return hidden;
   }
 
+  // Returns the column that this lane's query has in them.
+  template <class Reader> DEVICE int store_weights(ScoreBuffer<ROWS>& buffer, const float (&weights)[SCORES]) const {
+    __syncwarp();
+#pragma unroll
+    for (int own = 0; own < STEPS; ++own) {
+      const int step = step_of(own);
+      const float* const four = weights + 4 * own;
+      const uint2 pairs = {round_to_pair<typename Reader::Value>(four[0], four[1]),
+                           round_to_pair<typename Reader::Value>(four[2], four[3])};
+      if constexpr (C::template USES_WGMMA<Reader>) {
+        u32* const matrices = buffer.weight_matrices(this->rank, step);
+        matrices[lane_id()] = pairs.x, matrices[WARP + lane_id()] = pairs.y;
+      } else {
+        buffer.weights(row())[step / WARP_STEPS * 4 + lane_t()].at[step % WARP_STEPS] = pairs;
+      }
+    }
+    return C::template USES_WGMMA<Reader> ? this->rank * MMA_COLUMNS + lane_g() : row();
+  }
+
   DEVICE void store_header(const Work<C>& work, u32 partial) {
     const Partials& partials = this->params.partials;
     if (leads_row() && row() < work.rows)
@@ -49,7 +68,6 @@ template <class C> class SoftmaxWarp : public Consumer<C> {
 
   // A weight of minus zero marks a token that the query does not see.
   template <class Tile, class Reader> DEVICE void attend(const Work<C>& work, const Tile& tile, const Reader& reader) {
-    using Weight = typename Reader::Value;
     const Inputs& in = this->params.inputs;
     u32 hidden = tile.is_masked ? hidden_from(tile.seen_by(in, work, row())) : 0;
     u32 partial = tile.ends_partial && row() < work.rows ? tile.partial_of(this->params, work, row())
@@ -57,7 +75,7 @@ template <class C> class SoftmaxWarp : public Consumer<C> {
     pin(hidden), pin(partial);  // before the wait
     ScoreBuffer<ROWS>& buffer = this->acquire(SCORED);
     if (!Reader::HAS_ONE_STAGE) this->next_stage();
-    if (Reader::HAS_STORED_SCALES) this->shared.pipeline.wait_full(this->at);
+    if (Reader::HAS_STORED_SCALES && !this->QK_AWAITS_VALUES) this->shared.pipeline.wait_full(this->at);
     const auto& stage = this->shared.template stage<Reader>(this->at);
     this->next_stage();
 
@@ -80,7 +98,7 @@ template <class C> class SoftmaxWarp : public Consumer<C> {
       }
     }
     if (tile.is_masked) hide(MASKED);
-    const float rescale = chain.update<LANES, SCORES, Weight>([&](int i) -> float& { return scores[i]; });
+    const float rescale = chain.update<LANES, SCORES, typename Reader::Value>([&](int i) -> float& { return scores[i]; });
 #pragma unroll
     for (int own = 0; own < STEPS; ++own) {
       const kv::QuadScales scales = reader.scales(stage, kv::VALUES, step_of(own), in.factor);
@@ -88,19 +106,14 @@ template <class C> class SoftmaxWarp : public Consumer<C> {
       for (int i = 0; i < 4; ++i) scores[4 * own + i] *= scales.at[i];
     }
     if (tile.is_masked) hide(-0.f);
-    __syncwarp();
-#pragma unroll
-    for (int own = 0; own < STEPS; ++own) {
-      const int step = step_of(own);
-      const auto pair = [&](int i) { return round_to_pair<Weight>(scores[4 * own + i], scores[4 * own + i + 1]); };
-      buffer.weights(row())[step / WARP_STEPS * 4 + lane_t()].at[step % WARP_STEPS] = {pair(0), pair(2)};
-    }
-    if (leads_row()) buffer.rescales[row()] = rescale;
+    const int column = store_weights<Reader>(buffer, scores);
+    if (leads_row()) buffer.rescales[column] = rescale;
     if (tile.ends_chain) {
       const MergeFactors factors = total.merge(chain.gathered());
       chain = SoftmaxState::empty();
-      if (leads_row()) buffer.merges[row()] = factors, buffer.partials[row()] = partial;
+      if (leads_row()) buffer.merges[column] = factors, buffer.partials[column] = partial;
     }
+    if constexpr (C::template USES_WGMMA<Reader>) fence_proxy_async();
     this->pass_on(WEIGHED);
     if (tile.ends_partial) store_header(work, partial);
   }

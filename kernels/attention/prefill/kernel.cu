@@ -25,7 +25,8 @@ constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP_THREADS;
 template <class Traits>
 __global__ void __launch_bounds__(THREADS, 1) prefill_attention(const __grid_constant__ PrefillParams params) {
   using C = Config<Traits>;
-  constexpr int PRODUCER_REGISTERS = C::Format::Expander::EXPANDS ? 56 : 40;
+  // Unless it SPLITS, most tiles are expanded already.
+  constexpr int PRODUCER_REGISTERS = C::Format::Expander::EXPANDS && (C::SPLITS || C::Format::HAS_RING) ? 56 : 40;
   static_assert(sizeof(Shared<C>) <= C::SHARED_BYTES, "the launch gives too little shared memory");
   Shared<C>& shared = dynamic_shared<Shared<C>>();
   const int warp = warp_id();

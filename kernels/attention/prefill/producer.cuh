@@ -20,6 +20,7 @@ template <class C> class Producer {
   DEVICE int first_row() const { return rank * kv::WARP_TOKENS; }
 
   DEVICE void commit() {
+    __syncwarp();  // one lane's next copy may overwrite what the others have read
     shared.pipeline.full[at.stage].arrive();
     at.advance(C::SLOTS);
   }

@@ -29,8 +29,6 @@ template <class F> struct CodesReader : RotatedReader<F> {
   using Base::Base, Base::OWN_SLICES, Base::OWN_QUADS;
   using HalfGroup = turboquant::HalfGroup<F>;
   static constexpr bool HAS_BIASES = true;
-  // That leaves the table's bandwidth to the values. It reorders a step's terms, which older tensor cores add by halves.
-  static constexpr bool SELECTS_KEYS = F::BITS == 2 && HOPPER;
 
   struct Stage { HalfGroup groups[TILE_WARPS][2]; };
 
@@ -62,16 +60,12 @@ template <class F> struct CodesReader : RotatedReader<F> {
     };
     queries[1].template put<IN_ORDER>(row, query);
     turboquant::rotate_query<F>(gained, view.sign_bits[0], factor, [&](int dimension) -> BF16& {
-      return queries[0].template at<F::RUN, BF16, SELECTS_KEYS>(row, dimension);
+      return queries[0].template at<F::RUN, BF16>(row, dimension);
     });
   }
 
   DEVICE void load_keys(Operands (&a)[2], const Stage& stage, int pair, int) const {
-    const u32* const codes = stage.groups[this->rank][KEYS].codes;
-    if constexpr (!SELECTS_KEYS) return look_up_quad(a, this->levels, codes, pair);
-    const auto quad = turboquant::Quad<F>::load(codes, pair);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) turboquant::select_levels<F>(a[i], quad.words[i]);
+    look_up_quad(a, this->levels, stage.groups[this->rank][KEYS].codes, pair);
   }
 
   DEVICE void load_values(Operands (&a)[OWN_SLICES], const Stage& stage, int quarter) const {
@@ -189,11 +183,10 @@ template <class F> struct CodesExpander : ExpanderDefaults<F> {
   template <class Queries>
   static DEVICE void rotate_queries(Queries& rotated, Queries& given, int upper_row, const Sequence& of, float factor) {
     const u8* const gains = kv::Slot<F>{of}.gains();
-    const int t = lane_id_again() % 4;
     float rows[F::SLICES][8];
 #pragma unroll
     for (int slice = 0; slice < F::SLICES; ++slice) {
-      const int first = F::rotated_dimension(slice, 2 * t);
+      const int first = F::rotated_dimension(slice, 2 * lane_t());
       const u32 exponents = reinterpret_cast<const u32&>(gains[first]);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -212,7 +205,7 @@ template <class F> struct CodesExpander : ExpanderDefaults<F> {
 #pragma unroll
     for (int i = 0; i < 4 * F::SLICES; ++i) {
       const float* const pair = rows[i / 4] + i % 4 * 2;
-      (&rotated.template piece<u32>(upper_row + i % 2 * 8, i / 16, i / 2 % 8))[t] =
+      (&rotated.template piece<u32>(upper_row + i % 2 * 8, i / 16, i / 2 % 8))[lane_t()] =
           round_to_pair<BF16>(pair[0] * factor, pair[1] * factor);
     }
   }

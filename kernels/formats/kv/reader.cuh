@@ -20,19 +20,28 @@ using Operands = u32[WARP_STEPS][4];
 DEVICE int quad_token(int step, int i) { return step * MMA_ROWS + i / 2 * 8 + 2 * lane_t() + i % 2; }
 using QuadScales = Vector<float, 4>;
 
-// A tile's queries in shared memory, as B operands: each lane's 16 bytes are its share of two slices.
+// A tile's queries in shared memory, as B operands: a matrix of 8 dimensions for each set of rows, and for each half of
+// a slice. A spare row after each spreads them over the banks.
 template <int ROWS, int SLICES> struct QueryOperands {
-  static constexpr int SETS = ceil_div(ROWS, MMA_COLUMNS), PAIRS = ceil_div(SLICES, 2),
-                       LANES = ROWS < 8 ? 4 * ROWS : WARP;
-  Vector<u32, 4> operands[SETS][PAIRS][LANES];
+  static constexpr int SETS = ceil_div(ROWS, MMA_COLUMNS), PAIRS = ceil_div(SLICES, 2), HEIGHT = ROWS / SETS;
+  Vector<u16, 8> matrices[SETS][4 * PAIRS][HEIGHT + 1];
 
-  DEVICE Vector<u32, 4> operator()(int set, int pair) const { return operands[set][pair][lane_id() % LANES]; }
+  // Of two slices, for mma.sync.
+  DEVICE Vector<u32, 4> operator()(int set, int pair) const {
+    Vector<u32, 4> operands;
+    ldmatrix_x4(operands.at, shared_address(&matrices[set][4 * pair + lane_id() / 8][lane_id() % HEIGHT]));
+    return operands;
+  }
 
-  // The inverse of dimension_of. If SWAPPED, a lane has its k = 2t + 8 in place of 2t + 1, and the reverse.
-  template <int RUN, class Half, bool SWAPPED = false> DEVICE Half& at(u32 row, u32 dimension) {
-    const u32 natural = dimension / (4 * RUN) * RUN + dimension % RUN;
-    const u32 own = SWAPPED ? natural / 4 * 4 + natural % 2 * 2 + natural / 2 % 2 : natural;
-    return reinterpret_cast<Half*>(&operands[row / 8][own / 8][row % 8 * 4 + dimension / RUN % 4])[own % 8];
+  DEVICE u64 descriptor(int slice) const {
+    const u64 first = unswizzled_descriptor(shared_address(this), sizeof(matrices[0][0]), sizeof(matrices[0]));
+    return advanced(first, 2 * slice * (HEIGHT + 1));
+  }
+
+  // The inverse of dimension_of.
+  template <int RUN, class Half> DEVICE Half& at(u32 row, u32 dimension) {
+    const u32 own = dimension / (4 * RUN) * RUN + dimension % RUN;
+    return reinterpret_cast<Half&>(matrices[row / 8][own / 2][row % 8].at[dimension / RUN % 4 * 2 + own % 2]);
   }
 
   // A warp copies one.
