@@ -7,9 +7,10 @@
 namespace metrale::attention {
 
 // A request's rows for one KV head decide its route, which changes no result. With few it goes to the decode kernel.
-// The prefill kernel splits its tokens among the blocks, unless it has rows enough to keep them busy.
+// The prefill kernel splits its tokens among the blocks, unless it has rows enough to keep them busy, or no more
+// than `short_tiles`. Among long requests' chains, short ones would leave some blocks with a whole chain too many.
 enum class Route { DECODE, SPLIT, WHOLE };
-struct Routing { int least_split_rows, least_whole_rows; };
+struct Routing { int least_split_rows, least_whole_rows, short_tiles; };
 
 struct Inputs {
   kv::View view;
@@ -34,9 +35,8 @@ struct Inputs {
 
   DEVICE Route route_of(const kv::Request& request, int gqa_ratio) const {
     const int rows = request.count * gqa_ratio;
-    return rows >= routing.least_whole_rows   ? Route::WHOLE
-           : rows >= routing.least_split_rows ? Route::SPLIT
-                                              : Route::DECODE;
+    if (rows < routing.least_split_rows) return Route::DECODE;
+    return rows >= routing.least_whole_rows || tiles_of(request) <= routing.short_tiles ? Route::WHOLE : Route::SPLIT;
   }
 
   // With no queries if it takes another route, or is past the last.

@@ -3,7 +3,8 @@
 // Traits: Format, the THREADS of a query, the QUERIES that a block takes at once, and the partials that it loads AHEAD.
 //   If there are several queries, each has one warp.
 // Grid: (token, share of the heads), which is one head if there is one query. A thread has neighbouring columns.
-// Barriers: among a query's threads, to rotate a row back and to find sums that are not finite.
+// Barriers: __syncthreads once the request is known, and among a query's threads, to rotate a row back and
+//   to find sums that are not finite.
 // It is resident and idle while the decode kernel runs, so each block's first warp prefetches for the next kernel.
 #pragma once
 #include "attention/inputs.cuh"
@@ -121,10 +122,16 @@ __global__ void __maxnreg__(64) merge_partials(const __grid_constant__ MergePart
   const Inputs& in = params.inputs;
   const Partials& partials = params.partials;
   pdl_launch_dependents();
-  if (threadIdx.x < WARP) params.upcoming.prefetch(blockIdx.x * gridDim.y + blockIdx.y, gridDim.x * gridDim.y);
-  // The batch is final, since the kernel before has waited.
   const int token = blockIdx.x, heads = in.view.heads * params.gqa_ratio;
-  const kv::Request request = in.batch.request_of(token, in.mask.is_causal);
+  // The batch is final, since the kernel before has waited. One warp reads it, as all blocks want the same cache lines.
+  __shared__ kv::Request found;
+  if (warp_id() == 0) {
+    params.upcoming.prefetch(blockIdx.x * gridDim.y + blockIdx.y, gridDim.x * gridDim.y);
+    const kv::Request own = in.batch.request_of(token, in.mask.is_causal);
+    if (lane_id() == 0) found = own;
+  }
+  __syncthreads();
+  const kv::Request request = found;
   const bool exists = uniform(request.has(token));
   const Route route = Route(uniform(u32(in.route_of(request, params.gqa_ratio))));
   // In split-KV, a single step's length says which partials it has, so their loads need not wait for a header.

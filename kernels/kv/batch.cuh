@@ -24,16 +24,16 @@ struct Request {
 };
 
 // Either the caller's four arrays, or a cache's `counters`. Then request r has block r, slot r, and the r-th run of
-// `padded_count` tokens. The loads skip the L1 cache, which may hold what a guess read before pdl_wait.
+// `mean_count` tokens. The loads skip the L1 cache, which may hold what a guess read before pdl_wait.
 struct Batch {
   const int *query_starts, *lengths, *block_table, *slots;
   Counter* counters;
-  int requests, tokens, padded_count, columns;
+  int requests, tokens, mean_count, columns;  // the mean is at least one if there are tokens
   int capacity, slot_count;  // the most tokens of a request, and the pool's slots
 
   DEVICE int clamped(int start) const { return min(max(start, 0), tokens); }
   DEVICE int start_of(int number) const {
-    return counters ? number * padded_count : clamped(__ldcg(query_starts + number));
+    return counters ? number * mean_count : clamped(__ldcg(query_starts + number));
   }
 
   // A cache's request has the tokens of its latest append or, unless `are_new`, all that it has room for.
@@ -43,8 +43,8 @@ struct Batch {
     const int* const start_at = counters ? length_at : query_starts + number;
     const int length = __ldcg(length_at), start = __ldcg(start_at), next = __ldcg(start_at + 1);
     const int named = __ldcg(slots ? slots + number : length_at), slot = slots ? named : number;
-    const int first = counters ? number * padded_count : clamped(start);
-    const int appended = are_new ? min(length - next, padded_count) : padded_count;  // `next` is then the span's start
+    const int first = counters ? number * mean_count : clamped(start);
+    const int appended = are_new ? min(length - next, mean_count) : mean_count;  // `next` is then the span's start
     const int count = counters ? appended : max(clamped(next) - first, 0);
     const bool is_good = counters || (length >= count && length <= capacity && u32(slot) < slot_count);
     return {number, first, count, is_good ? length : count, is_good ? slot : -1};
@@ -62,9 +62,9 @@ struct Batch {
     return first;
   }
 
-  // The only one that a packed token can belong to. In a batch of steps it has the token's number.
+  // The only one that a packed token can belong to. It needs no search if the requests have equal counts.
   DEVICE Request request_of(int token, bool are_new = true) const {
-    const Request likely = request(counters ? u32(token) / padded_count : min(token, requests - 1), are_new);
+    const Request likely = request(min(u32(token) / mean_count, requests - 1), are_new);
     if (counters || uniform(likely.has(token))) return likely;
     return request(last_within(token, [&](int number) { return start_of(number); }));
   }
@@ -85,7 +85,7 @@ class Appending {
     __shared__ Span agreed;
     const bool counts_blocks = batch.counters && threadIdx.x == 0;
     if (counts_blocks) {
-      const int most = batch.padded_count;
+      const int most = batch.mean_count;
       growth.measure(batch.counters[number].span.length, counts ? counts[number] : most, most, batch.capacity);
       agreed = growth.span;
     }

@@ -62,6 +62,7 @@ class PackedCap(Struct):
 class PackedRouting(Struct):
     least_split_rows: I32
     least_whole_rows: I32
+    short_tiles: I32
 
 
 class Inputs(Struct):

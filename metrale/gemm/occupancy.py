@@ -29,13 +29,16 @@ def occupancy(problem: Problem, plan: SmallM) -> Occupancy:
     back when all blocks have their SMs: a spare warp for each scheduler exits after `pdl_wait`.
     """
     gpu, warps = problem.gpu, plan.warps
-    if not gpu.is_hopper or plan.blocks(problem.n) > gpu.sms or plan.tokens > NARROW_TOKENS:
+    blocks, has_few_weights = plan.blocks(problem.n), problem.n * problem.k <= _FEW_WEIGHTS
+    # A wide tile needs the registers more, unless several SMs are free for blocks to pair up on.
+    may_pair_up = problem.m <= plan.tokens and blocks < gpu.sms * 0.95 and not has_few_weights
+    if not gpu.is_hopper or blocks > gpu.sms or (plan.tokens > NARROW_TOKENS and not may_pair_up):
         return Occupancy(warps, _share(_SCHEDULER_REGISTERS, warps * (1 + gpu.is_hopper)))
     padded = round_up(warps, _SCHEDULERS) + _SCHEDULERS
     at_start = _share(_SCHEDULER_REGISTERS - _WORKING_REGISTERS, padded)
     registers = min(at_start, _share(_WORKING_REGISTERS, warps))
     is_plain = (problem.prologue, problem.epilogue) == (NO_PROLOGUE, STORE)
-    if is_plain and plan.tokens > 8 and problem.n * problem.k <= _FEW_WEIGHTS:
+    if is_plain and plan.tokens > 8 and has_few_weights:
         return Occupancy(warps, registers)
     return Occupancy(padded, registers, True)
 

@@ -101,7 +101,14 @@ class Batch:
             None if each is None else arrays.saturated_int32s(each) for each in self._arrays
         )
         starts, lengths, table, slots = map(arrays.address, held)
-        sizes = size, tokens or 0, 0, columns, capacity, slot_count
+        sizes = (
+            size,
+            tokens or 0,
+            max((tokens or 0) // max(size, 1), 1),
+            columns,
+            capacity,
+            slot_count,
+        )
         batch = PackedBatch(starts, lengths, table, slots, 0, *sizes)
         return Requests(size, tokens or 0, capacity, None, batch, (), held)
 

@@ -42,7 +42,7 @@ class PackedBatch(Struct):
     counters: Pointer
     requests: I32
     tokens: I32
-    padded_count: I32
+    mean_count: I32
     columns: I32
     capacity: I32
     slot_count: I32

@@ -77,6 +77,8 @@ class Routing(NamedTuple):
 
     least_split_rows: int = NEVER
     least_whole_rows: int = NEVER
+    short_tiles: int = 0
+    """With no more than these it is not split, whatever its rows."""
 
 
 class Plans(NamedTuple):
@@ -123,12 +125,13 @@ def plans(geometry: Geometry, work: Workload, gpu: Gpu) -> Plans:
     if is_known and (rows >= busy_rows or work.reach <= _SHORT_REACH):
         return Plans(None, prefill, Routing(0, 0))
     prefill = prefill._replace(split_rows=_PREFILL_PARTIALS // chains)
+    short_tiles = min(work.reach // chains, _SHORT_REACH) // TILE_TOKENS
     if is_known or ratio > form.decode_rows:
-        return Plans(None, prefill, Routing(0, busy_rows))
+        return Plans(None, prefill, Routing(0, busy_rows, short_tiles))
     # Beside long chunks, the others are most likely single steps.
     decode = _decode_plan(form, rows if rows <= form.decode_rows else ratio, gpu)
     most_rows = min(form.decode_rows, _MOST_QUERY_TILES * decode.rows)
-    return Plans(decode, prefill, Routing(most_rows + 1, busy_rows))
+    return Plans(decode, prefill, Routing(most_rows + 1, busy_rows, short_tiles))
 
 
 def _decode_plan(form: Format, rows_needed: int, gpu: Gpu) -> Plan:

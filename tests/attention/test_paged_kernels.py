@@ -31,6 +31,7 @@ from metrale.reference.floats import BF16, F16, F32
 ONE_SM, SEVEN_SMS, PORTABLE = Gpu(90, 1), Gpu(90, 7), PORTABLE_ON_H100
 PROMPTS = [(0, 140), (300, 70), (0, 33)]
 CHUNKS = [(1300, 130), (5, 1), (0, 400), (200, 40)]
+LONG_AMONG_SHORT = [(100, 20), (8300, 70), (5, 1), (0, 70), (300, 20)]
 FORTY = [(request * 37 % 200, request % 3) for request in range(40)]
 THOUSAND = [
     (request % 7 + 70 * (request % 400 == 300), request % 50 > 0) for request in range(1100)
@@ -63,6 +64,8 @@ CASES = {
     # Whole and split requests in one call.
     "bf16-prompts-256": Case("bf16", 64, 1, 1, 256, PROMPTS, ONE_SM),
     "3bit-prompts": Case("3bit", 64, 1, 3, 128, PROMPTS, ONE_SM),
+    "bf16-long-among-short": Case("bf16", 64, 4, 1, 32, LONG_AMONG_SHORT, SEVEN_SMS, padding=2),
+    "4bit-long-among-short": Case("4bit", 64, 4, 1, 32, LONG_AMONG_SHORT),
     # Tiles that are expanded once. The first request has more than its room in the workspace.
     "fp8-expanded": Case("fp8", 16, 1, 4, 64, CHUNKS, ONE_SM, padding=3),
     "4bit-expanded": Case("4bit", 16, 1, 4, 64, CHUNKS, ONE_SM, fill=NAN),
@@ -140,6 +143,7 @@ def test_the_cases_take_every_path():
     assert {each.decode.rows for each in found if each.decode} == {4, 8, 16, 32}
     assert {each.prefill.split_rows > 0 for each in found if each.prefill} == {False, True}
     assert {each.prefill.expanded_tokens for each in found if each.prefill} >= {0, 4, 8}
+    assert any(each.routing.short_tiles > 1 for each in found)
     assert {each.decode.buffers for each in found if each.decode} == {2, 3}
     assert {each.decode.splits > 0 for each in found if each.decode} == {False, True}
 

@@ -118,7 +118,7 @@ template <class C> DEVICE void zero_padding(const PrefillParams& params, u32 war
 #pragma unroll 1
   for (u32 first = warp; first < in.batch.tokens; first += WARP * warps) {
     const u32 own = first + lane_id() * warps, exists = own < in.batch.tokens;
-    const kv::Request request = in.request(in.batch.counters && exists ? own / in.batch.padded_count : 0);
+    const kv::Request request = in.request(in.batch.counters && exists ? own / in.batch.mean_count : 0);
 #pragma unroll 1
     for (u32 left = __ballot_sync(ALL_LANES, exists && !request.has(own)); left; left &= left - 1) {
       const u64 query = u64(first + (__ffs(left) - 1) * warps) * heads;
