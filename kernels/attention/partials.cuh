@@ -30,6 +30,8 @@ struct Partials {
   DEVICE u32 of_chain(u32 area, int chain) const { return first_area + area * area_size + chain; }
 };
 
-DEVICE int chains_of_split(FastDivisor splits, int chains) { return splits.quotient(max(chains, 1) + splits.value - 1); }
+DEVICE int chains_of_split(FastDivisor splits, int chains) {
+  return splits.quotient(max(chains, 1) + splits.value - 1);
+}
 
 }  // namespace metrale::attention

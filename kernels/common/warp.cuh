@@ -13,7 +13,7 @@ template <int FIRST, int LAST, class Number> DEVICE Number sum_across(Number val
 
 // Over all lanes, in pieces whose sums fit the hardware's 32-bit reduction.
 DEVICE u64 warp_sum(u64 value) {
-  const auto piece = [&](int shift) { return u64(__reduce_add_sync(ALL_LANES, u32(value >> shift) % (1 << 22))) << shift; };
+  const auto piece = [&](int bit) { return u64(__reduce_add_sync(ALL_LANES, u32(value >> bit) % (1 << 22))) << bit; };
   return piece(0) + piece(22) + piece(44);
 }
 

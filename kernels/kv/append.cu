@@ -24,9 +24,9 @@ __global__ void __launch_bounds__(CODEC_THREADS, Traits::Format::BLOCKS_PER_SM)
   const Batch& batch = params.batch;
   pdl_launch_dependents();
   shared.fill(threadIdx.x, CODEC_THREADS);
-  Split split = {0, int(gridDim.x / batch.requests)};
-  int number = blockIdx.x / split.count;
-  split.index = blockIdx.x - number * split.count;
+  Shard shard = {0, int(gridDim.x / batch.requests)};
+  int number = blockIdx.x / shard.count;
+  shard.index = blockIdx.x - number * shard.count;
   pdl_wait();
   if (!batch.counters) {
     const auto first_block = [&](int request) {
@@ -34,12 +34,12 @@ __global__ void __launch_bounds__(CODEC_THREADS, Traits::Format::BLOCKS_PER_SM)
     };
     number = batch.last_within(blockIdx.x, first_block);
     const int first = first_block(number);
-    split = {int(blockIdx.x) - first, int(first_block(number + 1)) - first};
-    if (split.index < 0 || split.index >= split.count) return;
+    shard = {int(blockIdx.x) - first, int(first_block(number + 1)) - first};
+    if (shard.index < 0 || shard.index >= shard.count) return;
   }
-  const Appending appending(batch, number, params.fresh.counts, split.count * gridDim.y);
+  const Appending appending(batch, number, params.fresh.counts, shard.count * gridDim.y);
   const Sequence sequence = {params.view, batch, params.fresh, appending.request, int(blockIdx.y)};
-  if (sequence.request.count && !sequence.request.is_bad()) Encoder::append(sequence, split, shared);
+  if (sequence.request.count && !sequence.request.is_bad()) Encoder::append(sequence, shard, shared);
 }
 
 // For a format that HAS_RING. More than SPARE_TOKENS would push tokens that their queries see out of the ring, so they

@@ -44,8 +44,8 @@ struct Batch {
     const int length = __ldcg(length_at), start = __ldcg(start_at), next = __ldcg(start_at + 1);
     const int named = __ldcg(slots ? slots + number : length_at), slot = slots ? named : number;
     const int first = counters ? number * mean_count : clamped(start);
-    const int appended = are_new ? min(length - next, mean_count) : mean_count;  // `next` is then the span's start
-    const int count = counters ? appended : max(clamped(next) - first, 0);
+    const int appended = are_new ? min(length - next, mean_count) : mean_count;  // a cache's `next` is span.before
+    const int count = max(counters ? appended : clamped(next) - first, 0);
     const bool is_good = counters || (length >= count && length <= capacity && u32(slot) < slot_count);
     return {number, first, count, is_good ? length : count, is_good ? slot : -1};
   }

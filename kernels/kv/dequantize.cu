@@ -26,8 +26,8 @@ __global__ void __launch_bounds__(CODEC_THREADS) dequantize_tokens(const __grid_
   Sequence sequence = {params.view, params.batch, none, params.batch.request(blockIdx.x / heads),
                        int(blockIdx.x % heads)};
   sequence.request.length = min(sequence.request.length, params.decoded.tokens);
-  const Split split = {int(blockIdx.y), int(gridDim.y)};
-  Decoder::dequantize(sequence, params.decoded, split, Side(warp_id() % 2), warp_id() / 2, shared);
+  const Shard shard = {int(blockIdx.y), int(gridDim.y)};
+  Decoder::dequantize(sequence, params.decoded, shard, Side(warp_id() % 2), warp_id() / 2, shared);
 }
 
 }  // namespace metrale::kv

@@ -92,7 +92,7 @@ struct Sequence {
 
 // The blocks that encode or decode a sequence have four warps each, and take its tokens in turn.
 constexpr int CODEC_WARPS = 4, CODEC_THREADS = CODEC_WARPS * WARP;
-struct Split { int index, count; };  // of those blocks
+struct Shard { int index, count; };  // of those blocks
 
 // Decoded tokens, float32 [request][token][head][columns].
 struct Decoded {

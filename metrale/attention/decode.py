@@ -26,7 +26,7 @@ def _producers(plan: Plan) -> int:
 
 
 def _warps(target: Target, plan: Plan) -> int:
-    """Three roles have four each, and the scheduler one. Quantisation groups' biases take another."""
+    """Three roles have four each, and the scheduler one. The groups' biases take another."""
     return 13 + target.geometry.format.has_ring + _producers(plan)
 
 
@@ -67,5 +67,5 @@ class Decode:
             pdl=True,
         )
 
-    def __call__(self, store: Store, inputs: Inputs, partials: Partials, _: object) -> None:
+    def __call__(self, store: Store, inputs: Inputs, partials: Partials, *_: object) -> None:
         self._attention(DecodeParams(store.descriptors(self._box_tokens), inputs, partials))

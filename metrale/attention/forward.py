@@ -51,10 +51,11 @@ def run(
     launches, merge, routing = _launches(target, work, bool(softcap), result.dtype)
     q = as_rows(q, view.dtype, form.width)
     # The prefill kernel writes results while it reads, and a ring takes new tokens last.
-    writes_early = isinstance(launches[0], Prefill)
-    read_last = (q if writes_early else None, sinks, *(new[:2] if new and form.has_ring else ()))
+    prefill = launches[0] if isinstance(launches[0], Prefill) else None
+    read_last = (q if prefill else None, sinks, *(new[:2] if new and form.has_ring else ()))
     output, lse, results = result.on_gpu(store.device, has_lse, *read_last)
     _workspace, partials = merge.workspace() if merge else _NO_WORKSPACE
+    expanded = prefill.expansion.workspace() if prefill and prefill.expansion else None
 
     appended = new and kernels.append(view, target, requests, new)
     fresh = appended.tokens if appended else NO_TOKENS
@@ -64,7 +65,7 @@ def run(
     )
     inputs = Inputs(store.packed, requests.packed, fresh, *addresses, seen, cap, factor, routing)
     for launch, own in zip(launches, partials, strict=True):
-        launch(store, inputs, own, results)
+        launch(store, inputs, own, results, expanded)
     if merge:
         merge(inputs, partials[0], results, upcoming)
     if appended:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .. import runtime
+from ..common.arrays import Array
 from ..kv.view import Descriptors, Store, Target
 from ..reference.attention.order import TILE_TOKENS, chains_of
 from ..reference.attention.plans import (
@@ -85,6 +86,32 @@ def variant(
     )
 
 
+class Expansion:
+    """Expands compressed tiles once, into a workspace."""
+
+    def __init__(self, target: Target, plan: PromptPlan, work: Workload) -> None:
+        (form, _, _, kv_heads, _), self._device = target.geometry, target.device
+        tiles = work.tokens * plan.expanded_tokens // TILE_TOKENS
+        self._shape = tiles, kv_heads, 2, slot_bytes(form)
+        self._tokens_per_query, self._ratio = plan.expanded_tokens, work.gqa_ratio
+        self._expand = Launch(
+            expand_variant(target),
+            target.device,
+            (2 * tiles, kv_heads),
+            _EXPAND_THREADS,
+            shared_bytes=_expand_bytes(target),
+            pdl=True,
+        )
+
+    def workspace(self) -> Array:
+        return runtime.empty(self._shape, np.dtype("u1"), self._device, workspace="expanded tiles")
+
+    def __call__(self, descriptors: Descriptors, inputs: Inputs, workspace: Array) -> ExpandedTiles:
+        expanded = ExpandedTiles(workspace.data.ptr, self._tokens_per_query)
+        self._expand(ExpandParams(descriptors, inputs, expanded, self._ratio))
+        return expanded
+
+
 class Prefill:
     def __init__(
         self, target: Target, plan: PromptPlan, work: Workload, has_cap: bool, output: np.dtype
@@ -104,23 +131,12 @@ class Prefill:
             shared_bytes=plan.shared_bytes(form),
             pdl=True,
         )
-        self._expansion, self._device = None, target.device
-        if tiles := work.tokens * plan.expanded_tokens // TILE_TOKENS:
-            grid = target.device, (2 * tiles, kv_heads), _EXPAND_THREADS
-            launch = Launch(
-                expand_variant(target), *grid, shared_bytes=_expand_bytes(target), pdl=True
-            )
-            shape = tiles, kv_heads, 2, slot_bytes(form)
-            self._expansion = launch, shape, plan.expanded_tokens, work.gqa_ratio
+        self.expansion = Expansion(target, plan, work) if plan.expanded_tokens else None
 
-    def __call__(self, store: Store, inputs: Inputs, partials: Partials, output: Output) -> None:
-        descriptors = store.descriptors(self._box_tokens)
-        expanded = _NOTHING_EXPANDED
-        if self._expansion:
-            expand, shape, tokens_per_query, gqa_ratio = self._expansion
-            memory = runtime.empty(
-                shape, np.dtype(np.uint8), self._device, workspace="expanded tiles"
-            )
-            expanded = ExpandedTiles(memory.data.ptr, tokens_per_query)
-            expand(ExpandParams(descriptors, inputs, expanded, gqa_ratio))
+    def __call__(
+        self, store: Store, inputs: Inputs, partials: Partials, output: Output, workspace: Array
+    ) -> None:
+        descriptors, expanded = store.descriptors(self._box_tokens), _NOTHING_EXPANDED
+        if self.expansion:
+            expanded = self.expansion(descriptors, inputs, workspace)
         self._attention(PrefillParams(descriptors, inputs, output, partials, expanded, self._sms))

@@ -10,7 +10,7 @@ from .problem import Problem
 
 _SCHEDULERS, _SCHEDULER_REGISTERS = 4, 512  # for each lane of the warps that share one
 _WORKING_REGISTERS = 224  # of those, the most for the warps that stay
-# Spare warps delay the next launch. Up to this N x K, that costs 9 to 16 tokens 0.1 to 0.4 us.
+# Spare warps delay the next launch. Up to this N x K, that costs over 8 tokens 0.1 to 0.4 us.
 _FEW_WEIGHTS = 20_000_000
 
 

@@ -21,6 +21,7 @@ _PREFILL_PARTIALS = 4096  # bound a block's workspace
 _MOST_QUERY_TILES = 4  # beyond which the prefill kernel is faster, since each reads the tokens anew
 _REUSED_ROWS = 4 * PREFILL_ROWS  # from which expanding a tile once pays for another launch
 _MOST_EXPANDED_A_QUERY, _MOST_EXPANDED = 8, 1 << 16  # tokens, which bound that workspace
+_SCORE_ROW_BYTES, _WORK_AND_BARRIER_BYTES = 560, 1216  # in the decode kernel's Shared
 _BYTES_IN_FLIGHT = 64 << 10  # of an SM
 _ALIGNMENT, _MOST_STAGES, _STAGES_IN_USE, _PREFILL_SLOTS = 1024, 8, 2, 6
 
@@ -51,9 +52,9 @@ class Plan(NamedTuple):
         """No less than the size of the kernel's Shared."""
         staged = 4 * (self.rows + 1) * 2 * form.width if self.rows <= 8 and form.width <= 128 else 0
         queries = (self.rows + ceil_div(self.rows, 8)) * 2 * round_up(form.width, 32)
-        scores = self.buffers * self.rows * 560
-        notes = round_up(form.query_copies * queries + scores + staged + 1216, _ALIGNMENT)
-        return self.stages * stage_bytes(form) + form.table_bytes + notes
+        scores = self.buffers * self.rows * _SCORE_ROW_BYTES
+        rest = form.query_copies * queries + scores + staged + _WORK_AND_BARRIER_BYTES
+        return self.stages * stage_bytes(form) + form.table_bytes + round_up(rest, _ALIGNMENT)
 
 
 class PromptPlan(NamedTuple):
@@ -117,11 +118,9 @@ def plans(geometry: Geometry, work: Workload, gpu: Gpu) -> Plans:
     options = map(PromptPlan, range(_PREFILL_SLOTS, 1, -1))
     prefill = next(each for each in options if each.shared_bytes(form) <= gpu.shared_bytes(1))
     busy_rows = max(int(_BUSY_SHARE * gpu.sms * PREFILL_ROWS / heads), PREFILL_ROWS)
-    most_rows = rows if is_known else work.tokens * ratio
+    most_rows = rows if is_known else (work.tokens - work.requests + 1) * ratio
     if form.staged_bytes(TILE_TOKENS) and most_rows >= max(busy_rows, _REUSED_ROWS):
-        useful = ceil_div(work.requests * work.reach, work.tokens)
-        allowed = min(_MOST_EXPANDED_A_QUERY, max(_MOST_EXPANDED // work.tokens, 1))
-        prefill = prefill._replace(expanded_tokens=min(useful, allowed))
+        prefill = prefill._replace(expanded_tokens=_expanded_tokens(work))
     if is_known and (rows >= busy_rows or work.reach <= _SHORT_REACH):
         return Plans(None, prefill, Routing(0, 0))
     prefill = prefill._replace(split_rows=_PREFILL_PARTIALS // chains)
@@ -130,8 +129,15 @@ def plans(geometry: Geometry, work: Workload, gpu: Gpu) -> Plans:
         return Plans(None, prefill, Routing(0, busy_rows, short_tiles))
     # Beside long chunks, the others are most likely single steps.
     decode = _decode_plan(form, rows if rows <= form.decode_rows else ratio, gpu)
-    most_rows = min(form.decode_rows, _MOST_QUERY_TILES * decode.rows)
-    return Plans(decode, prefill, Routing(most_rows + 1, busy_rows, short_tiles))
+    decode_rows = min(form.decode_rows, _MOST_QUERY_TILES * decode.rows)
+    return Plans(decode, prefill, Routing(decode_rows + 1, busy_rows, short_tiles))
+
+
+def _expanded_tokens(work: Workload) -> int:
+    """For each query: as many as the requests can see, within the workspace's bounds."""
+    useful = ceil_div(work.requests * work.reach, work.tokens)
+    tokens = min(useful, _MOST_EXPANDED_A_QUERY, max(_MOST_EXPANDED // work.tokens, 1))
+    return tokens if tokens * work.tokens >= TILE_TOKENS else 0
 
 
 def _decode_plan(form: Format, rows_needed: int, gpu: Gpu) -> Plan:

@@ -3,7 +3,7 @@
 //
 // Traits: Format, CHAINS, GQA_RATIO, HAS_CAP, the ROWS of a query tile, STAGES of STAGE_BYTES, BUFFERS of scores,
 //   PRODUCERS, REGISTERS and SHARED_BYTES; the EARLY_STAGES to prefetch, and the PARTIAL_TILES that a partial costs.
-// Grid: the blocks share the work as attention/split_kv.cuh says if IS_SPLIT_KV, or else as attention/stream_k.cuh does.
+// Grid: the blocks share the work by attention/split_kv.cuh if IS_SPLIT_KV, or else by attention/stream_k.cuh.
 // Warps: QK's, the softmax's and PV's, which are at three different tiles, and share each by token, by query and by
 //   dimension, which changes no sum. Then the producers, and the scheduler.
 // Barriers: a pipeline of work and one of stages, mbarriers for each buffer of scores and each work's staged queries,
@@ -25,7 +25,7 @@ template <class C> DEVICE void set_up(Shared<C>& shared) {
   shared.work_pipeline.init(WORK_STAGES, THREADS, 1, THREADS + C::PRODUCERS * WARP);
   if (threadIdx.x < WORK_STAGES) shared.staged_full[threadIdx.x].init(WARP);
   if (const int state = threadIdx.x / WARP - 1; u32(state) < BUFFER_STATES && lane_id() < C::BUFFERS)
-    shared.buffer_barriers[state][lane_id()].init((state == SCORED ? C::QK_WARPS : TILE_WARPS) * WARP);
+    shared.buffer_barriers[state][lane_id()].init((state == HAS_PRODUCTS ? C::QK_WARPS : TILE_WARPS) * WARP);
   shared.tables.fill(threadIdx.x, THREADS);
   // Rows that are not loaded would otherwise look like NaN at times, which only costs time.
   for (int i = threadIdx.x; Reader::HAS_RAW_VALUES && i < sizeof(shared.stages) / 16; i += THREADS)
@@ -52,7 +52,8 @@ __global__ void __maxnreg__(Traits::REGISTERS) decode_attention(const __grid_con
     });
   if (warp >= C::CONSUMER_WARPS) {
 #if HOPPER
-    if (!C::Format::Reader::USES_CP_ASYNC && lane_id() < 2) tma_prefetch_descriptor(params.descriptors.sides[lane_id()]);
+    if (!C::Format::Reader::USES_CP_ASYNC && lane_id() < 2)
+      tma_prefetch_descriptor(params.descriptors.sides[lane_id()]);
 #endif
     ready();
     return ProducerWarp<C>(params, shared, warp - C::CONSUMER_WARPS).run();

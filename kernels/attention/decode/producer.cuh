@@ -10,7 +10,7 @@ namespace metrale::attention::decode {
 
 template <class C> class ProducerWarp {
   using F = typename C::Format;
-  enum class Pass { PREFETCH, UNCHECKED, LOAD };
+  enum class Pass { PREFETCH, SPECULATE, LOAD };
   const DecodeParams& params;
   Shared<C>& shared;
   const int rank;
@@ -19,7 +19,7 @@ template <class C> class ProducerWarp {
   Pass pass = HOPPER ? Pass::PREFETCH : Pass::LOAD;
 
   DEVICE bool is_work_right() {
-    if (pass != Pass::UNCHECKED) return true;
+    if (pass != Pass::SPECULATE) return true;
     shared.work_pipeline.consumer_wait(0);
     pass = Pass::LOAD;
     return uniform(shared.is_guess_right);
@@ -85,7 +85,7 @@ template <class C> class ProducerWarp {
       const Work<C>& work = pass == Pass::LOAD ? shared.works[number % WORK_STAGES] : shared.guess;
       const bool is_done = produce(work);
       if (pass == Pass::PREFETCH) {
-        at = {}, pass = Pass::UNCHECKED;
+        at = {}, pass = Pass::SPECULATE;
         pdl_wait();
       } else if (!is_done) {
         at = {};

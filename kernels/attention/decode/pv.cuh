@@ -116,7 +116,7 @@ template <class C> class PvWarp : public Consumer<C> {
   template <class Tile, class Reader> DEVICE void attend(const Work<C>&, const Tile& tile, const Reader& reader) {
     // Exact tokens start from nothing, which the compiler cannot know.
     if (!is_same<Reader, typename F::Reader>) clear(sums), clear(totals);
-    ScoreBuffer<ROWS>& buffer = this->acquire(WEIGHED);
+    ScoreBuffer<ROWS>& buffer = this->acquire(HAS_WEIGHTS);
     if (!Reader::HAS_ONE_STAGE) this->next_stage();
     if (!this->QK_AWAITS_VALUES) this->shared.pipeline.wait_full(this->at);
     if (SETS == 1 || !tile.starts_chain)

@@ -1,4 +1,4 @@
-// Four warps multiply 32 of a tile's keys each by the queries. Tokens are the A operand of mma.sync and queries its
+// Four warps multiply 32 of a tile's keys each by the queries. Tokens are the tensor core's A operand and queries its
 // columns, so one read serves all the query heads of a KV head. In a format that HAS_BIASES, a fifth warp finds those.
 #pragma once
 #include "attention/decode/consumer.cuh"
@@ -13,7 +13,7 @@ template <class C> class QkWarp : public Consumer<C> {
   static constexpr int ROWS = C::ROWS, SETS = Queries::SETS, PAIRS = Queries::PAIRS, OWN_ROWS = ROWS / TILE_WARPS;
   static constexpr int OPERANDS = MainReader::PRODUCTS * SETS * PAIRS;
   static constexpr bool USES_WGMMA = C::template USES_WGMMA<MainReader>;
-  // That spares shared memory's bandwidth.
+  // Queries in registers spare shared memory's bandwidth.
   static constexpr bool HOLDS_QUERIES = !USES_WGMMA && 4 * OPERANDS <= C::REGISTERS / 3;
   Operand held[HOLDS_QUERIES ? OPERANDS : 1];
 
@@ -117,7 +117,8 @@ template <class C> class QkWarp : public Consumer<C> {
     Pipeline& pipeline = this->shared.pipeline;
     ScoreBuffer<ROWS>& buffer = this->acquire(EMPTY);
     const auto& keys = this->shared.template stage<Reader>(this->at);
-    if (Reader::HAS_BIASES || !finds_biases()) pipeline.wait_full(this->at);  // no one would wait for an idle warp
+    // An idle fifth warp might miss the phase. That is a work item's last tile, so `start` then keeps it in step.
+    if (Reader::HAS_BIASES || !finds_biases()) pipeline.wait_full(this->at);
     if (!finds_biases()) multiply(buffer, reader, keys);
     else if constexpr (Reader::HAS_BIASES)
       reader.find_biases(buffer.biases, keys, this->shared.queries, this->params.inputs.factor);
@@ -127,7 +128,7 @@ template <class C> class QkWarp : public Consumer<C> {
       if (this->QK_AWAITS_VALUES) pipeline.wait_full(this->at);
     }
     this->next_stage();
-    this->pass_on(SCORED);
+    this->pass_on(HAS_PRODUCTS);
   }
 };
 

@@ -11,7 +11,7 @@ constexpr int WORK_STAGES = 4;
 
 enum NamedBarrier { READY = 1, QUERIES };
 // A buffer of scores goes from the QK warps to the softmax's, to PV's and back. It has an mbarrier for each state.
-enum BufferState { EMPTY, SCORED, WEIGHED, BUFFER_STATES };
+enum BufferState { EMPTY, HAS_PRODUCTS, HAS_WEIGHTS, BUFFER_STATES };
 
 struct DecodeParams {
   Descriptors descriptors;
@@ -24,7 +24,7 @@ template <class Traits> struct Config : Traits {
   static constexpr int UNIT_ROWS = Traits::ROWS, OTHER_TILES = 1 + Traits::Format::HAS_RING, SCAN_AHEAD = 4;
   static constexpr int QK_WARPS = TILE_WARPS + Traits::Format::Reader::HAS_BIASES;
   static constexpr int CONSUMER_WARPS = QK_WARPS + 2 * TILE_WARPS;
-  // It spares so many queries the issue and the operand loads of mma.sync. Raw values may need a second product.
+  // For 32 queries wgmma takes far fewer instructions than mma.sync. Only the latter can redo a tile of raw values.
   template <class Reader> static constexpr bool USES_WGMMA = HOPPER && Traits::ROWS == 32 && !Reader::HAS_RAW_VALUES;
 };
 
@@ -69,7 +69,8 @@ template <class C> struct Shared {
   Queries queries[F::Reader::PRODUCTS + F::HAS_RING];
   ScoreBuffer<C::ROWS> buffers[C::BUFFERS];
   StagedQueries<F, C::ROWS> staged[WORK_STAGES];
-  Work<C> works[WORK_STAGES], guess;  // the latter at the first
+  Work<C> works[WORK_STAGES];
+  Work<C> guess;  // at the first work item, from before pdl_wait
   bool is_guess_right;
   Mbarrier staged_full[WORK_STAGES], buffer_barriers[BUFFER_STATES][C::BUFFERS];
   Pipeline pipeline;

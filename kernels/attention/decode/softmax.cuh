@@ -73,13 +73,14 @@ template <class C> class SoftmaxWarp : public Consumer<C> {
     u32 partial = tile.ends_partial && row() < work.rows ? tile.partial_of(this->params, work, row())
                                                          : ScoreBuffer<ROWS>::NO_PARTIAL;
     pin(hidden), pin(partial);  // before the wait
-    ScoreBuffer<ROWS>& buffer = this->acquire(SCORED);
+    ScoreBuffer<ROWS>& buffer = this->acquire(HAS_PRODUCTS);
     if (!Reader::HAS_ONE_STAGE) this->next_stage();
     if (Reader::HAS_STORED_SCALES && !this->QK_AWAITS_VALUES) this->shared.pipeline.wait_full(this->at);
     const auto& stage = this->shared.template stage<Reader>(this->at);
     this->next_stage();
 
     float scores[SCORES];
+    const float* const biases = buffer.biases[row()];
     const auto hide = [&](float value) {
 #pragma unroll
       for (int i = 0; i < SCORES; ++i) scores[i] = hidden >> i & 1 ? value : scores[i];
@@ -92,13 +93,14 @@ template <class C> class SoftmaxWarp : public Consumer<C> {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float product = products.at[i % 2 * 2 + i / 2];
-        const float score = Reader::HAS_BIASES ? fmaf(product, scales.at[i], buffer.biases[row()][step / WARP_STEPS])
-                                               : product * scales.at[i];
+        const float score =
+            Reader::HAS_BIASES ? fmaf(product, scales.at[i], biases[step / WARP_STEPS]) : product * scales.at[i];
         scores[4 * own + i] = C::HAS_CAP ? in.cap(score) : score;
       }
     }
     if (tile.is_masked) hide(MASKED);
-    const float rescale = chain.update<LANES, SCORES, typename Reader::Value>([&](int i) -> float& { return scores[i]; });
+    const float rescale =
+        chain.update<LANES, SCORES, typename Reader::Value>([&](int i) -> float& { return scores[i]; });
 #pragma unroll
     for (int own = 0; own < STEPS; ++own) {
       const kv::QuadScales scales = reader.scales(stage, kv::VALUES, step_of(own), in.factor);
@@ -114,7 +116,7 @@ template <class C> class SoftmaxWarp : public Consumer<C> {
       if (leads_row()) buffer.merges[column] = factors, buffer.partials[column] = partial;
     }
     if constexpr (C::template USES_WGMMA<Reader>) fence_proxy_async();
-    this->pass_on(WEIGHED);
+    this->pass_on(HAS_WEIGHTS);
     if (tile.ends_partial) store_header(work, partial);
   }
 };

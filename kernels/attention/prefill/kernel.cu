@@ -11,7 +11,7 @@
 //   next one's keys, while the other does its softmax. Barrier 3 serves a consumer that works alone.
 //
 // On an H100 the consumers' instructions limit it, and not their order: adding half of the values during the softmax
-// gains nothing. With an expander the producer does, at about 3 us a tile.
+// gains nothing. A tile that the producer expands takes about 3 us.
 #pragma once
 #include "attention/prefill/consumer.cuh"
 #include "attention/prefill/producer.cuh"
@@ -25,7 +25,7 @@ constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP_THREADS;
 template <class Traits>
 __global__ void __launch_bounds__(THREADS, 1) prefill_attention(const __grid_constant__ PrefillParams params) {
   using C = Config<Traits>;
-  // Unless it SPLITS, most tiles are expanded already.
+  // An expander wants more. FP8's long prompts are expanded beforehand, and gain more from the consumers' registers.
   constexpr int PRODUCER_REGISTERS = C::Format::Expander::EXPANDS && (C::SPLITS || C::Format::HAS_RING) ? 56 : 40;
   static_assert(sizeof(Shared<C>) <= C::SHARED_BYTES, "the launch gives too little shared memory");
   Shared<C>& shared = dynamic_shared<Shared<C>>();

@@ -1,6 +1,7 @@
 // Fills the slots with each tile's keys and then its values. Each of the four warps takes 32 of the tokens. The TMA
 // brings plain rows straight there. Any other format goes through its Expander, which keeps the codes exact and leaves
-// the scales beside them, so that the sums are those of decode attention. A tile that expand.cu has done is only copied.
+// the scales beside them, so that the sums are those of decode attention.
+// A tile that expand.cu has done is only copied.
 #pragma once
 #include "attention/prefill/shared.cuh"
 
@@ -96,7 +97,7 @@ template <class C> class Producer {
     shared.pipeline.wait_empty(at);
     if (rank == 0 && elect_one()) {
       Mbarrier& full = shared.pipeline.full[at.stage];
-      const auto& source = params.expanded.at<F>(sequence, u32(first) / TILE_TOKENS - work.expanded.begin, side);
+      const auto& source = params.expanded.at<F>(sequence, u32(first) / TILE_TOKENS - work.expanded_tiles.begin, side);
       full.expect_tx(sizeof(source));
       bulk_load(shared_address(&shared.slots[at.stage]), &source, sizeof(source), full, false);
     }

@@ -13,11 +13,11 @@ constexpr int CONSUMERS = 2, WARPGROUP_ROWS = WARPGROUP_WARPS * MMA_ROWS, ROWS =
 
 template <class C> struct Work : attention::Work<C> {
   Range wanted, unmasked;  // the stored tokens that any query sees, and those that all do
-  Range expanded;          // the request's tiles that are in the workspace
+  Range expanded_tiles;    // the request's, in the workspace
 
   // Values that a query does not see may have to be replaced, which only expanding them does.
   DEVICE bool finds_expanded(int first_token) const {
-    return expanded.contains(u32(first_token) / TILE_TOKENS) && unmasked.covers(first_token, TILE_TOKENS);
+    return expanded_tiles.contains(u32(first_token) / TILE_TOKENS) && unmasked.covers(first_token, TILE_TOKENS);
   }
 
   // A tile of exact tokens serves the queries of SPARE_TOKENS tokens.

@@ -21,14 +21,14 @@ template <class F> struct CodesEncoder {
     DEVICE void fill(int thread, int threads) { cells.fill(thread, threads); }
   };
 
-  static DEVICE void append(const Sequence& of, Split split, Shared& shared) {
+  static DEVICE void append(const Sequence& of, Shard shard, Shared& shared) {
     const Slot<F> slot = {of};
     const Held held = slot.held();
     const int before = of.request.before(), first = groups_at(before), groups = groups_at(of.request.length) - first;
-    const int own = split.index * CODEC_WARPS + warp_id(), warps = split.count * CODEC_WARPS;
+    const int own = shard.index * CODEC_WARPS + warp_id(), warps = shard.count * CODEC_WARPS;
     const bool is_served = slot.serves(held, before);
-    if (split.index * CODEC_WARPS < 2 * groups) {
-      turboquant::for_each_gain(slot, split.index == 0 && is_served, [&](int channel, int exponent) {
+    if (shard.index * CODEC_WARPS < 2 * groups) {
+      turboquant::for_each_gain(slot, shard.index == 0 && is_served, [&](int channel, int exponent) {
         const float sign = turboquant::signed_by(of.view.sign_bits[0], channel, 1.f);
         shared.factors[KEYS][channel] = round_to<Half>(sign * turboquant::power_of_two(-exponent));
         shared.factors[VALUES][channel] = round_to<Half>(sign);
@@ -41,7 +41,7 @@ template <class F> struct CodesEncoder {
       if (item < groups) turboquant::encode_group<KEYS>(slot, first + item, shared.factors[KEYS], shared.cells);
       else turboquant::encode_group<VALUES>(slot, first + item - groups, shared.factors[VALUES], shared.cells);
     }
-    if (split.index || of.request.count > SPARE_TOKENS) return;
+    if (shard.index || of.request.count > SPARE_TOKENS) return;
     __syncthreads();
     slot.advance(held);
   }
@@ -107,11 +107,11 @@ template <class F> struct CodesDecoder {
     }
   }
 
-  static DEVICE void dequantize(const Sequence& of, const Decoded& to, Split split, Side side, int pair, const Shared&) {
+  static DEVICE void dequantize(const Sequence& of, const Decoded& to, Shard shard, Side side, int pair, NoTables) {
 #pragma unroll 1
-    for (int group = split.index; group < groups_at(of.request.length); group += split.count)
+    for (int group = shard.index; group < groups_at(of.request.length); group += shard.count)
       decode_step(of, to, side, group, pair);
-    dequantize_exact<F>(of, to, split, side, pair);
+    dequantize_exact<F>(of, to, shard, side, pair);
   }
 };
 

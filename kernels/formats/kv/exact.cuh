@@ -66,12 +66,13 @@ template <class F> struct ExactLoader {
 template <class F> using ExactReader = PlainReader<F, ceil_div(EXACT_ROWS, 8) * 8>;
 
 // A warp takes one row at a time.
-template <class F> DEVICE void dequantize_exact(const Sequence& of, const Decoded& to, Split split, Side side, int pair) {
+template <class F>
+DEVICE void dequantize_exact(const Sequence& of, const Decoded& to, Shard shard, Side side, int pair) {
   const Slot<F> slot = {of};
   const int length = of.request.length, quantized = groups_at(length) * GROUP_TOKENS;
   const bool is_held = slot.serves(slot.held(), length);
 #pragma unroll 1
-  for (int number = 2 * split.index + pair; number < length - quantized; number += 2 * split.count) {
+  for (int number = 2 * shard.index + pair; number < length - quantized; number += 2 * shard.count) {
     const int position = number < EXACT_PREFIX ? number : number + quantized;
     for (int column = lane_id(); column < to.columns; column += WARP) {
       const float value = to_float(slot.row(side, position)[column]);

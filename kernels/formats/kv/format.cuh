@@ -12,7 +12,7 @@
 //   Decoder::dequantize   a block's part in decoding one (kv/dequantize.cu)
 //   Reader                what decode attention needs: see reader.cuh
 //   Expander              what prefill attention needs, if the format has it: see expander.cuh
-// An Encoder, a Decoder and a Reader have a struct Shared, their block's shared memory, which is filled before pdl_wait.
+// An Encoder, a Decoder and a Reader have a struct Shared: tables in shared memory, which their block fills first.
 #pragma once
 #include "formats/kv/codes.cuh"
 #include "formats/kv/exact.cuh"

@@ -28,11 +28,11 @@ template <class F> struct Fp8Encoder {
     return largest < INFINITY_BITS ? __int_as_float(max(int(largest + 0x1FFFFF >> 23) - 8, 1) << 23) : NOT_A_NUMBER;
   }
 
-  static DEVICE void append(const Sequence& of, Split split, const Shared&) {
+  static DEVICE void append(const Sequence& of, Shard shard, const Shared&) {
     const int own = min(lane_id(), F::COLUMNS / 8 - 1);
 #pragma unroll 2
-    for (int token = split.index * CODEC_WARPS + warp_id(); token < of.request.count;
-         token += split.count * CODEC_WARPS) {
+    for (int token = shard.index * CODEC_WARPS + warp_id(); token < of.request.count;
+         token += shard.count * CODEC_WARPS) {
       const int position = of.request.before() + token;
       const Place place = of.find(position);
       Piece pieces[2];
@@ -61,7 +61,8 @@ template <class F> struct Fp8Encoder {
 
 // Four codes as two pairs of Half, which holds them exactly: neighbours or, if ALTERNATE, the even ones and the odd.
 template <class Half, bool ALTERNATE = false> DEVICE uint2 widen_four(u32 codes) {
-  if constexpr (is_same<Half, F16> && !ALTERNATE) return {widen_e4m3(half_of(codes, 0)), widen_e4m3(half_of(codes, 1))};
+  static_assert(is_same<Half, BF16> || !ALTERNATE);
+  if constexpr (is_same<Half, F16>) return {widen_e4m3(half_of(codes, 0)), widen_e4m3(half_of(codes, 1))};
   const auto code = [&](int i) { return e4m3_to_float(half_of(codes, i / 2), i % 2); };
   const auto pair = [&](int first, int second) { return exact_bf16_pair(code(first), code(second)); };
   return ALTERNATE ? uint2{pair(0, 2), pair(1, 3)} : uint2{pair(0, 1), pair(2, 3)};

@@ -7,12 +7,12 @@ namespace metrale::kv {
 template <class F> struct PlainEncoder {
   using Shared = NoTables;
 
-  static DEVICE void append(const Sequence& of, Split split, const Shared&) {
+  static DEVICE void append(const Sequence& of, Shard shard, const Shared&) {
     constexpr int PIECES = F::COLUMNS / 8;
     const Request& request = of.request;
 #pragma unroll 4
-    for (i64 piece = split.index * CODEC_THREADS + threadIdx.x; piece < i64(request.count) * PIECES;
-         piece += split.count * CODEC_THREADS) {
+    for (i64 piece = shard.index * CODEC_THREADS + threadIdx.x; piece < i64(request.count) * PIECES;
+         piece += shard.count * CODEC_THREADS) {
       const int position = request.before() + piece / PIECES, own = piece % PIECES;
       const Place place = of.find(position);
       uint4 both[2];
@@ -30,9 +30,9 @@ template <class F> struct PlainEncoder {
 template <class F> struct RowDecoder {
   using Shared = NoTables;
 
-  static DEVICE void dequantize(const Sequence& of, const Decoded& to, Split split, Side side, int pair, const Shared&) {
+  static DEVICE void dequantize(const Sequence& of, const Decoded& to, Shard shard, Side side, int pair, NoTables) {
 #pragma unroll 1
-    for (int position = 2 * split.index + pair; position < of.request.length; position += 2 * split.count) {
+    for (int position = 2 * shard.index + pair; position < of.request.length; position += 2 * shard.count) {
       const Place place = of.find(position);
       for (int column = lane_id(); column < to.columns; column += WARP) {
         const float value = place.block < 0 ? NOT_A_NUMBER : F::value_at(of, side, place, column);

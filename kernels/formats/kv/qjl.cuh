@@ -15,10 +15,10 @@ namespace metrale::kv {
 template <class F> struct QjlEncoder {
   using Shared = NoTables;
 
-  static DEVICE void append(const Sequence& of, Split split, const Shared&) {
+  static DEVICE void append(const Sequence& of, Shard shard, const Shared&) {
     const Side side = Side(warp_id() % 2);
     const turboquant::Regions<F> regions(of, side);
-    for (int at = of.request.before() + 2 * split.index + warp_id() / 2; at < of.request.length; at += 2 * split.count)
+    for (int at = of.request.before() + 2 * shard.index + warp_id() / 2; at < of.request.length; at += 2 * shard.count)
       regions.encode(of.view, side, at, turboquant::Spread<F::WIDTH>::load(of.new_row<F>(side, at)));
   }
 };
@@ -26,9 +26,9 @@ template <class F> struct QjlEncoder {
 template <class F> struct QjlDecoder {
   using Shared = NoTables;
 
-  static DEVICE void dequantize(const Sequence& of, const Decoded& to, Split split, Side side, int pair, const Shared&) {
+  static DEVICE void dequantize(const Sequence& of, const Decoded& to, Shard shard, Side side, int pair, NoTables) {
     const turboquant::Regions<F> regions(of, side);
-    for (int position = 2 * split.index + pair; position < of.request.length; position += 2 * split.count) {
+    for (int position = 2 * shard.index + pair; position < of.request.length; position += 2 * shard.count) {
       const auto x = regions.decode(of.view, side, position);
 #pragma unroll
       for (int i = 0; i < F::WIDTH / WARP; ++i)

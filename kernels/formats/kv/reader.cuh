@@ -1,4 +1,4 @@
-// A Reader gives the warps of decode attention the operands of mma.sync, from a tile in shared memory.
+// A Reader gives the warps of decode attention the tensor core's operands, from a tile in shared memory.
 // A QK warp takes 32 of the tile's keys, and a PV warp all its values for some slices of 16 dimensions.
 //
 // It is made from its Shared, a sequence and the warp's rank. Beside what ReaderDefaults has:
