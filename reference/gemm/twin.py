@@ -1,6 +1,7 @@
 """y = x @ w.T + bias, summed in the order of order.py."""
 
 import math
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -48,7 +49,7 @@ def linear(
     if not (len(tokens) and len(outputs) and k):
         addend = fma(0, 1, -0.0 if bias is None else bias[outputs])
         return round_to(np.broadcast_to(addend, (len(tokens), len(outputs))), dtype).reshape(shape)
-    y = scaled_sums(x, w, chain_count(n, k), tokens, outputs, dtype, gpu, bias)
+    y = scaled_sums(x, [w], chain_count(n, k), tokens[None], outputs, dtype, gpu, bias)
     return round_to(y, dtype).reshape(shape)
 
 
@@ -62,9 +63,14 @@ def quantized_if_asked(x: Any, recipe: str | None, amax: Any, global_scale: Any)
     return nvfp4.quantize(x, recipe=recipe, amax=amax, global_scale=global_scale)
 
 
+def products_at_once(tokens: int, outputs: int) -> int:
+    """How many products of this size to give `scaled_sums`. Exact sums are slow in small steps."""
+    return max(1, _SUMS_AT_ONCE // (tokens * outputs)) if is_exact() else 1
+
+
 def scaled_sums(
     x: Any,
-    w: Any,
+    ws: Sequence[Any],
     chains: int,
     tokens: np.ndarray,
     outputs: np.ndarray,
@@ -72,24 +78,31 @@ def scaled_sums(
     gpu: Gpu,
     bias: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Some tokens and outputs of x @ w.T + bias in float32, for operands of `dtype`."""
-    (n, k), weights = w.shape, format_of(w)
-    multiplier = weights.multipliers(w)
+    """Some outputs of each x[tokens[i]] @ ws[i].T + bias in float32, for operands of `dtype`.
+
+    The weights have one shape and one format. The result is [i, token, output].
+    """
+    (n, k), weights = ws[0].shape, format_of(ws[0])
+    multipliers = np.array([weights.multipliers(w) for w in ws])
     if not isinstance(x, np.ndarray):
-        multiplier = globally_scaled(multiplier, x)
+        multipliers = globally_scaled(multipliers, x)
     addend = np.full(n, -0.0, F32) if bias is None else bias
 
-    if (whole := kept_decoded(w, lambda: weights.decoded(w, slice(None), dtype))) is not None:
-        sums = _activations(x, tokens, dtype).astype(F32) @ whole.T
-        return (sums * multiplier + addend.astype(F32))[:, outputs]
-    y = np.empty((len(tokens), len(outputs)), F32)
+    y = np.empty((*tokens.shape, len(outputs)), F32)
+    wholes: list[Any] = [kept_decoded(w, partial(weights.decoded, w, np.s_[:], dtype)) for w in ws]
+    if all(whole is not None for whole in wholes):
+        for i, whole in enumerate(wholes):
+            sums = _activations(x, tokens[i], dtype).astype(F32) @ whole.T
+            y[i] = (sums * multipliers[i] + addend.astype(F32))[:, outputs]
+        return y
     width = max(1, min(_SUMS_AT_ONCE // chains, _WEIGHTS_AT_ONCE // k))
     for columns in slabs(len(outputs), most=width):
         part = outputs[columns]
-        finish = partial(fma, b=multiplier[part], c=addend[part])
-        for rows in slabs(len(tokens), most=_TOKENS_AT_ONCE):
-            sums = _sums(_activations(x, tokens[rows], dtype), w, part, chains, gpu)
-            y[rows, columns] = in_slabs(finish, sums.shape[:1], len(part), sums)
+        for rows in slabs(tokens.shape[1], most=_TOKENS_AT_ONCE):
+            xs = [_activations(x, own[rows], dtype) for own in tokens]
+            for i, sums in enumerate(_sums(xs, ws, part, chains, gpu)):
+                finish = partial(fma, b=multipliers[i, part], c=addend[part])
+                y[i, rows, columns] = in_slabs(finish, sums.shape[:1], len(part), sums)
     return y
 
 
@@ -105,15 +118,24 @@ def _activations(x: np.ndarray | Tensor, tokens: np.ndarray, dtype: np.dtype) ->
     return decode_blocks(x.codes[index], E4M3_VALUES[x.scales[index]]).astype(dtype)
 
 
-def _sums(x: np.ndarray, w: Any, rows: np.ndarray, chains: int, gpu: Gpu) -> np.ndarray:
-    weights, k = format_of(w), w.shape[1]
+def _sums(
+    xs: Sequence[np.ndarray], ws: Sequence[Any], rows: np.ndarray, chains: int, gpu: Gpu
+) -> Sequence[np.ndarray]:
+    weights, k, dtype = format_of(ws[0]), ws[0].shape[1], xs[0].dtype
     if not is_exact():
-        return x.astype(F32) @ weights.decoded(w, rows, x.dtype).T
-    # The chains run side by side, a chunk at a time. Chunk -1 is zeros.
+        pairs = zip(xs, ws, strict=True)
+        return [x.astype(F32) @ weights.decoded(w, rows, dtype).T for x, w in pairs]
+    # All products' chains run side by side, a chunk at a time. Chunk -1 is zeros.
     chunks = np.arange(chains * chain_columns(k, chains) // CHUNK).reshape(chains, -1)
     chunks[chunks >= ceil_div(k, CHUNK)] = -1
+    a_chunks = _side_by_side([UNQUANTIZED.chunks(x, slice(None), dtype, chunks) for x in xs])
+    b_chunks = _side_by_side([weights.chunks(w, rows, dtype, chunks) for w in ws])
     sums: Any = None
-    tokens = UNQUANTIZED.chunks(x, slice(None), x.dtype, chunks)
-    for a, b in zip(tokens, weights.chunks(w, rows, x.dtype, chunks), strict=True):
+    for a, b in zip(a_chunks, b_chunks, strict=True):
         sums = tensor_core_dot(a, b, sums, gpu=gpu)
-    return add_chains(sums)
+    return [add_chains(own) for own in np.split(sums, len(ws))]
+
+
+def _side_by_side(operands: Sequence[Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
+    """Joins their chains. Joining copies, so a lone operand is left as it is."""
+    return map(np.concatenate, zip(*operands, strict=True)) if operands[1:] else operands[0]

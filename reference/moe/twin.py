@@ -3,6 +3,7 @@
 Each projection's sum is one chain of tensor-core steps, since the experts fill the GPU among them.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +17,7 @@ from .. import nvfp4
 from ..elementary import silu
 from ..floats import F32, fma, round_to
 from ..formats.weights import format_of
-from ..gemm.twin import quantized_if_asked, result_dtype, scaled_sums
+from ..gemm.twin import products_at_once, quantized_if_asked, result_dtype, scaled_sums
 from ..gpu import H100, Gpu
 from ..slabs import in_slabs, slabs
 from .routing import sort
@@ -149,13 +150,19 @@ def _project(
     n, known_tokens = matrices[0].shape[0], int(np.prod(x.shape[:-1]))
     results = np.zeros((len(tokens), n), F32)
     is_known = (tokens >= 0) & (tokens < known_tokens)
+    sums = partial(scaled_sums, chains=1, outputs=np.arange(n), dtype=dtype, gpu=gpu)
+    by_count = defaultdict(list)
     for w, (first, end) in zip(matrices, pairwise(offsets), strict=True):
-        sums = partial(scaled_sums, w=w, chains=1, outputs=np.arange(n), dtype=dtype, gpu=gpu)
         rows = np.arange(first, end)
         if len(known := rows[is_known[rows]]):
-            results[known] = sums(x, tokens=tokens[known])
+            by_count[len(known)].append((w, known))
         if len(unknown := rows[~is_known[rows]]) and known_tokens:
-            results[unknown] = sums(_zeros_like_a_token(x), tokens=np.arange(1))
+            results[unknown] = sums(_zeros_like_a_token(x), [w], tokens=np.zeros((1, 1), int))[0]
+    for count, products in by_count.items():
+        for slab in slabs(len(products), most=products_at_once(count, n)):
+            ws, own_rows = zip(*products[slab], strict=True)
+            rows = np.array(own_rows)
+            results[rows] = sums(x, ws, tokens=tokens[rows])
     return results
 
 
