@@ -19,7 +19,7 @@ from ..sums import is_exact, kept_decoded, tensor_core_dot
 from .order import add_chains, chain_columns, chain_count
 
 _SUMS_AT_ONCE = 8192
-_WEIGHTS_AT_ONCE = 1 << 23
+_WEIGHTS_AT_ONCE = 1 << 23  # of each product: `products_at_once` limits how many there are
 _TOKENS_AT_ONCE = 256
 
 
